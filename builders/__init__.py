@@ -1,0 +1,5 @@
+"""One OpBuilder for each backend."""
+
+from .cpu import CPUOpBuilder
+
+__all__ = ["CPUOpBuilder"]

@@ -1,0 +1,151 @@
+"""The CPU backend: vectorised C, compiled by gcc or clang."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from opkiln import OpBuilder, OpkilnError
+from opkiln._build import compilers, templates
+from opkiln._build.obtain import obtain
+from opkiln._build.plan import BuildPlan, Recipe, Step, key_of
+from opkiln._errors import BuildError, SettingError
+from opkiln._graph.buffers import ABI_VERSION
+from opkiln._runtime.library import Launcher, Library
+
+from . import targets
+
+if TYPE_CHECKING:
+    from opkiln._lowering.library import LibrarySource
+
+# Kernels arrive vectorised, so -O1 runs as fast as -O2 and compiles in far less time. Contraction is
+# off so that a value computed twice, as in a loop and its tail, is the same value.
+_FLAGS = ("-std=gnu11", "-O1", "-pipe", "-fPIC", "-fvisibility=hidden", "-fwrapv", "-fno-strict-aliasing")
+_FLAGS += ("-ffp-contract=off", "-fno-math-errno", "-Wno-psabi")
+_HEADERS = ("abi.h", *(f"vector/{name}.h" for name in ("kernel", "driver", "simd", "storage", "maths")))
+_KERNEL_FILES = 2
+_LIBRARY = "library.so"
+
+
+def _files(*names: str) -> dict[str, str]:
+    return {name.rpartition("/")[2]: templates.text(name) for name in names}
+
+
+def _flags(target: str) -> tuple[str, ...]:
+    return (*_FLAGS, *targets.TIERS[target].flags)
+
+
+def _compiler(target: str) -> compilers.Compiler:
+    machine = targets.TIERS[target].machine
+    if machine == targets.machine():
+        candidates, package = [["gcc"], ["clang"], ["cc"]], "gcc"
+    else:
+        triple = f"{machine}-linux-gnu"
+        candidates, package = (
+            [[f"{triple}-gcc"], ["clang", f"--target={triple}"]],
+            f"gcc-{triple}".replace("_", "-"),
+        )
+    files = _files("vector/trial.c", "vector/simd.h")
+    trial = compilers.Trial(files, (*_flags(target), "-shared"), ("-lm",), f"__{machine}__")
+    return compilers.find(candidates, trial, f"Install one (on Debian, `apt install {package}`), or set CC.")
+
+
+def _build_key(target: str) -> str:
+    generator = templates.generator_digest("vector", Path(__file__).parent)
+    return key_of(_compiler(target).identity, _flags(target), generator)
+
+
+@cache
+def _launcher(framework: str) -> Launcher:
+    from .launcher import CPULauncher
+
+    return CPULauncher(framework, _pool_function)
+
+
+def _pool_recipe(target: str) -> Recipe:
+    def plan() -> BuildPlan:
+        command = _compiler(target).command
+        step = Step(
+            _LIBRARY,
+            ("pool.c",),
+            (*command, *_flags(target), "-shared", "-pthread", "pool.c", "-o", _LIBRARY),
+        )
+        return BuildPlan(_files("abi.h", "vector/pool.c"), [step], {}, Path(command[0]).parent)
+
+    op_key = key_of("thread pool", target, ABI_VERSION)
+    return Recipe("the thread pool", "cpu", target, op_key, lambda: _build_key(target), plan, quiet=True)
+
+
+_pools: list[Library] = []
+
+
+def _pool_function() -> int | None:
+    """One pool serves the process. Without one, kernels run on the calling thread."""
+    return ctypes.cast(_pools[0].handle.okl_pool_parallel, ctypes.c_void_p).value if _pools else None
+
+
+class CPUOpBuilder(OpBuilder):
+    """Its targets are x86-64, avx2, avx512 and neon. The default is the best that this CPU has."""
+
+    backend = "cpu"
+    evidence = (
+        "x86-64 and avx2: run on hardware; neon: run in emulation (qemu); "
+        "avx512: compiled by gcc and clang, and its 16-lane logic run on an avx2 CPU"
+    )
+
+    def _resolve_target(self, requested: str | None) -> str:
+        return targets.resolve(requested)
+
+    def _render(self, source: LibrarySource) -> dict[str, str]:
+        from .source import units
+
+        return units(source, _KERNEL_FILES) | _files("vector/driver.c", *_HEADERS)
+
+    def _build_key(self) -> str:
+        return _build_key(self.target)
+
+    def _plan(self, source: LibrarySource) -> BuildPlan:
+        command, files = _compiler(self.target).command, self._render(source)
+        compiler = (*command, *_flags(self.target))
+        steps = [
+            Step(f"{name}.o", (name,), (*compiler, "-c", name, "-o", f"{name}.o"))
+            for name in files
+            if name.endswith(".c")
+        ]
+        objects = tuple(step.output for step in steps)
+        steps.append(Step(_LIBRARY, objects, (*compiler, "-shared", *objects, "-o", _LIBRARY, "-lm")))
+        return BuildPlan(files, steps, source.manifest, Path(command[0]).parent)
+
+    def _check_runnable(self) -> None:
+        if self.target not in targets.runnable():
+            problem = f"this CPU cannot run {self.target} code, only: {', '.join(targets.runnable())}."
+            if self._requested_target:
+                raise BuildError(f"{problem} Such a target can be built here, but not loaded.")
+            raise SettingError(f"{problem} Change OPKILN_CPU_TARGET, or unset it.")
+
+    def _build_support(self, verbose: bool, load: bool) -> None:
+        recipe = _pool_recipe(self.target)
+        with contextlib.suppress(BuildError, SettingError):  # the op's own build will say what is wrong
+            if not load:
+                obtain(recipe, verbose)
+            elif not _pools:
+                _pools.append(Library(recipe, verbose))
+
+    def _launcher(self, framework: str, device: str) -> Launcher:
+        return _launcher(framework)
+
+    @classmethod
+    def _environment(cls) -> dict[str, str]:
+        from .launcher import thread_count
+
+        lines = {"targets this CPU runs": ", ".join(targets.runnable()) or "none"}
+        try:
+            lines["target"] = target = targets.resolve(None)
+            lines["threads"] = str(thread_count())
+            lines["compiler"] = str(_compiler(target))
+        except OpkilnError as error:
+            lines["problem"] = str(error)
+        return lines

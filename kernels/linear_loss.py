@@ -1,0 +1,102 @@
+"""A linear layer and its cross-entropy, a few rows at a time, so that all the logits never exist at once."""
+
+from typing import Any
+
+import opkiln
+
+from .losses import Reduction, check_smoothing, cross_entropy_rows
+
+_CHUNK_LOGITS = 1 << 24
+_FEWEST_CHUNK_ROWS = 64  # below this, the matrix products lose their speed
+
+
+def _check(hidden: Any, weight: Any, target: Any, bias: Any, reduction: str, chunk_size: int | None) -> None:
+    def refuse(problem: str) -> None:
+        raise opkiln.ArgumentError(f"linear_cross_entropy: {problem}.")
+
+    tensors = {"hidden": hidden, "weight": weight, "target": target} | (
+        {} if bias is None else {"bias": bias}
+    )
+    for name, tensor in tensors.items():
+        if not hasattr(tensor, "shape") or hasattr(tensor, "requires_grad") != hasattr(
+            hidden, "requires_grad"
+        ):
+            refuse(f"{name!r} must be a tensor of the same framework as the others")
+        if getattr(tensor, "device", "cpu") != getattr(hidden, "device", "cpu"):
+            refuse(f"{name!r} is on {tensor.device}, but 'hidden' is on {hidden.device}")
+        if ("float" in str(tensor.dtype)) == (name == "target"):
+            refuse(
+                f"{name!r} has dtype {tensor.dtype}, but needs {'an integer' if name == 'target' else 'a floating'} one"
+            )
+    if hidden.ndim < 1 or weight.ndim != 2 or weight.shape[1] != hidden.shape[-1]:
+        refuse(
+            f"'weight' has shape {tuple(weight.shape)}, but needs (classes, features) for 'hidden' {tuple(hidden.shape)}"
+        )
+    if tuple(target.shape) != tuple(hidden.shape[:-1]):
+        refuse(
+            f"'target' has shape {tuple(target.shape)}, but needs one class per row: {tuple(hidden.shape[:-1])}"
+        )
+    if bias is not None and tuple(bias.shape) != (weight.shape[0],):
+        refuse(f"'bias' has shape {tuple(bias.shape)}, but needs one value per class: ({weight.shape[0]},)")
+    if reduction not in ("mean", "sum", "none"):
+        refuse(f"'reduction' is {reduction!r}, but must be one of 'mean', 'sum', 'none'")
+    if chunk_size is not None and (not isinstance(chunk_size, int) or chunk_size < 1):
+        refuse(f"'chunk_size' must be a positive number of rows, not {chunk_size!r}")
+
+
+def _chunk_rows(rows: int, classes: int) -> int:
+    """Chunks of equal size, so that the last is not a sliver."""
+    most = max(_FEWEST_CHUNK_ROWS, _CHUNK_LOGITS // max(classes, 1))
+    chunks = max(1, -(-rows // most))
+    return max(1, -(-rows // chunks))
+
+
+def _with_numpy(
+    hidden: Any, weight: Any, target: Any, bias: Any, options: Any, reduction: str, rows: int
+) -> Any:
+    import numpy as np
+
+    pieces = []
+    for first in range(0, max(len(hidden), 1), rows):
+        logits = hidden[first : first + rows] @ weight.T
+        logits = logits if bias is None else logits + bias
+        pieces.append(
+            cross_entropy_rows(logits, target[first : first + rows], *options, "none", logits.itemsize < 4)
+        )
+    losses = np.concatenate(pieces)
+    if reduction == "none":
+        return losses
+    with np.errstate(invalid="ignore"):
+        count = (target != options[0]).sum() if reduction == "mean" else 1
+        return np.asarray(losses.sum(dtype=np.float64) / count, losses.dtype)
+
+
+@opkiln.composite(cross_entropy_rows)
+def linear_cross_entropy(
+    hidden: Any,
+    weight: Any,
+    target: Any,
+    bias: Any = None,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: Reduction = "mean",
+    chunk_size: int | None = None,
+) -> Any:
+    """cross_entropy(hidden @ weight.T + bias, target), holding `chunk_size` rows of logits at a time.
+
+    The loss is float32 for 16-bit inputs. By default a chunk has about 16 million logits.
+    """
+    _check(hidden, weight, target, bias, reduction, chunk_size)
+    check_smoothing("linear_cross_entropy", label_smoothing)
+    labels = target.reshape(-1)
+    flat = hidden.reshape(labels.shape[0], hidden.shape[-1])
+    rows = chunk_size or _chunk_rows(flat.shape[0], weight.shape[0])
+    options = (ignore_index, label_smoothing)
+    if hasattr(hidden, "requires_grad"):
+        from .linear_loss_torch import chunked_loss
+
+        loss = chunked_loss(flat, weight, labels, bias, options, reduction, rows)
+    else:
+        loss = _with_numpy(flat, weight, labels, bias, options, reduction, rows)
+    return loss.reshape(target.shape) if reduction == "none" else loss

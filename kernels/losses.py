@@ -1,0 +1,68 @@
+"""Cross-entropy over the last axis."""
+
+import sys
+from typing import Any, Literal
+
+import opkiln
+from opkiln import lang as kl
+
+Reduction = Literal["mean", "sum", "none"]
+
+
+@opkiln.op(weights=[])
+def cross_entropy_rows(
+    logits: kl.Tensor,
+    target: kl.IntPerRow,
+    ignore_index: int,
+    label_smoothing: float,
+    reduction: Reduction = "mean",
+    float32_loss: bool = False,
+) -> kl.Tensor:
+    counted = target != ignore_index
+    peak = kl.stop_gradient(kl.amax(logits))
+    log_total = kl.log(kl.sum(kl.exp(logits - peak)))
+    loss = peak - kl.take(logits, target)
+    # The where keeps a masked class, at -inf, from turning a loss without smoothing into NaN.
+    smoothed = (1 - label_smoothing) * loss + label_smoothing * (peak - kl.mean(logits))
+    loss = kl.where(counted, log_total + kl.where(label_smoothing > 0, smoothed, loss), 0)
+    known = (target >= 0) & (target < kl.width(logits))
+    loss = kl.require(
+        loss, known | ~counted, "'target' holds a class that is out of range and is not ignore_index"
+    )
+    if reduction != "none":
+        loss = kl.sum(loss, axis=None)
+    if reduction == "mean":
+        loss = loss / kl.sum(counted, axis=None)
+    if float32_loss:
+        loss = kl.cast(loss, kl.float32)
+    return kl.per_row(loss) if reduction == "none" else loss
+
+
+def check_smoothing(name: str, label_smoothing: Any) -> None:
+    if isinstance(label_smoothing, int | float) and not 0 <= label_smoothing <= 1:
+        raise opkiln.ArgumentError(f"{name}: 'label_smoothing' must be from 0 to 1, not {label_smoothing}.")
+
+
+def is_autocast(tensor: Any) -> bool:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(tensor, torch.Tensor) or tensor.is_meta:
+        return False
+    return bool(torch.is_autocast_enabled(tensor.device.type))
+
+
+@opkiln.composite(cross_entropy_rows)
+def cross_entropy(
+    logits: Any,
+    target: Any,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: Reduction = "mean",
+) -> Any:
+    """torch's cross_entropy, with the classes on the last axis and one integer `target` per row.
+
+    As in torch, the loss has the dtype of the logits, or float32 under autocast.
+    """
+    check_smoothing("cross_entropy", label_smoothing)
+    widen = is_autocast(logits) and logits.dtype.itemsize < 4
+    return cross_entropy_rows(logits, target, ignore_index, label_smoothing, reduction, widen)

@@ -1,0 +1,33 @@
+"""Normalisation over the last axis."""
+
+import opkiln
+from opkiln import lang as kl
+
+
+def _rms_normalised(x: kl.Tensor, weight: kl.Tensor | None, eps: float) -> kl.Tensor:
+    y = x * kl.rsqrt(kl.mean(x * x) + eps)
+    return y if weight is None else y * weight
+
+
+@opkiln.op
+def rms_norm(x: kl.Tensor, weight: kl.Tensor | None, eps: float = 1e-6) -> kl.Tensor:
+    """x / sqrt(mean(x^2) + eps) * weight."""
+    return _rms_normalised(x, weight, eps)
+
+
+@opkiln.op(weights=["weight"])
+def add_rms_norm(
+    x: kl.Tensor, residual: kl.Tensor, weight: kl.Tensor | None, eps: float = 1e-6
+) -> tuple[kl.Tensor, kl.Tensor]:
+    """rms_norm(x + residual), and that sum."""
+    total = x + residual
+    return _rms_normalised(total, weight, eps), total
+
+
+@opkiln.op
+def layer_norm(
+    x: kl.Tensor, weight: kl.Tensor | None, bias: kl.Tensor | None, eps: float = 1e-5
+) -> kl.Tensor:
+    """(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias."""
+    y = _rms_normalised(x - kl.mean(x), weight, eps)
+    return y if bias is None else y + bias

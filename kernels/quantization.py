@@ -1,0 +1,97 @@
+"""Quantisation to 8 or 4 bits, in groups along the last axis: x is about q * scale + offset."""
+
+from typing import Any, Literal
+
+import opkiln
+from opkiln import lang as kl
+
+Bits = Literal[8, 4]
+
+
+@opkiln.op
+def quantize_rows(
+    x: kl.Tensor, bits: Bits = 8, symmetric: bool = True
+) -> tuple[kl.Tensor, kl.Tensor, kl.Tensor]:
+    x = kl.stop_gradient(x)
+    top = 2 ** (bits - 1) - 1
+    if symmetric:
+        bottom, scale = -top, kl.amax(kl.abs(x)) / top
+        offset = 0 * scale
+    else:
+        bottom, steps = -top - 1, 2**bits - 1
+        low = kl.amin(x)
+        scale = kl.amax(x) / steps - low / steps  # the difference itself could overflow
+        offset = low - bottom * scale
+    levels = kl.round((x if symmetric else x - offset) / kl.where(scale > 0, scale, 1))
+    levels = kl.minimum(kl.maximum(levels, bottom), top)
+    if bits == 4:
+        even, odd = kl.unpair(levels)
+        levels = 16 * odd + kl.where(even < 0, even + 16, even)
+    return (
+        kl.cast(levels, kl.int8),
+        kl.per_row(kl.cast(scale, kl.float32)),
+        kl.per_row(kl.cast(offset, kl.float32)),
+    )
+
+
+@opkiln.op(
+    standard=[
+        {"q": kl.int8, "scale": kl.float32, "offset": kl.float32, "dtype": dtype}
+        for dtype in (kl.float32, kl.float16, kl.bfloat16)
+    ]
+)
+def dequantize_rows(
+    q: kl.IntTensor,
+    scale: kl.PerRow,
+    offset: kl.PerRow | None,
+    bits: Bits = 8,
+    dtype: Literal["float32", "float16", "bfloat16"] = "float32",
+) -> kl.Tensor:
+    levels = q if bits == 8 else kl.pair(((q & 15) ^ 8) - 8, q >> 4)
+    return kl.cast(levels * scale if offset is None else levels * scale + offset, dtype)
+
+
+def _shape(name: str, label: str, tensor: Any) -> tuple[int, ...]:
+    if not getattr(tensor, "shape", None):
+        raise opkiln.ArgumentError(f"{name}: {label!r} must be a tensor with at least one axis.")
+    return tuple(tensor.shape)
+
+
+@opkiln.composite(quantize_rows)
+def quantize(
+    x: Any, *, bits: Bits = 8, group_size: int | None = None, symmetric: bool = True
+) -> tuple[Any, Any, Any]:
+    """Returns q as int8, and a float32 scale and offset for each group. A group is a whole row by default.
+
+    With 4 bits, q holds two values in each byte, the even element in the low half. Symmetric levels run
+    from -127 to 127 (or -7 to 7), with offset 0; asymmetric ones span the group from -128 (or -8) up.
+    Nothing returned carries a gradient.
+    """
+    *rows, width = _shape("quantize", "x", x)
+    size = width if group_size is None else group_size
+    if not isinstance(size, int) or size < 1 or width % size:
+        raise opkiln.ArgumentError(
+            f"quantize: 'group_size' is {size}, but must be positive and divide the last axis of 'x' ({width})."
+        )
+    if bits == 4 and size % 2:
+        raise opkiln.ArgumentError(f"quantize: with 4 bits, 'group_size' must be even, not {size}.")
+    x = x.detach() if hasattr(x, "detach") else x
+    q, scale, offset = quantize_rows(x.reshape(*rows, width // size, size), bits, symmetric)
+    return q.reshape(*rows, width * bits // 8), scale, offset
+
+
+@opkiln.composite(dequantize_rows)
+def dequantize(q: Any, scale: Any, offset: Any = None, *, bits: Bits = 8, dtype: Any = "float32") -> Any:
+    """The reverse of `quantize`. The groups follow from the shape of `scale`; `dtype` is the result's."""
+    *rows, width = _shape("dequantize", "q", q)
+    *scale_rows, groups = _shape("dequantize", "scale", scale)
+    if scale_rows != rows or groups < 1 or width % groups:
+        raise opkiln.ArgumentError(
+            f"dequantize: 'scale' has shape {tuple(scale.shape)}, but needs one value for each equal group "
+            f"in each row of 'q', whose shape is {tuple(q.shape)}."
+        )
+    if str(q.dtype).removeprefix("torch.") != "int8":
+        raise opkiln.ArgumentError(f"dequantize: 'q' has dtype {q.dtype}, but needs int8, as quantize makes.")
+    name = (dtype.__name__ if isinstance(dtype, type) else str(dtype)).removeprefix("torch.")
+    values = dequantize_rows(q.reshape(*rows, groups, width // groups), scale, offset, bits, name)
+    return values.reshape(*rows, width * 8 // bits)

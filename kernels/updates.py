@@ -1,0 +1,165 @@
+"""Optimizer updates, in place. Each follows torch's arithmetic where torch has that optimizer.
+
+All take `grad_scale`, which multiplies the gradient first, and `master`, a float32 copy of a 16-bit
+parameter that is updated in its place and then rounded into it.
+"""
+
+import opkiln
+from opkiln import lang as kl
+
+
+def _gradient(grad: kl.Tensor, grad_scale: float, maximize: kl.Flag) -> kl.Tensor:
+    return grad * kl.where(maximize, -grad_scale, grad_scale)
+
+
+def _with_l2(grad: kl.Tensor, value: kl.Tensor, weight_decay: kl.Value) -> kl.Tensor:
+    return kl.where(weight_decay != 0, grad + weight_decay * value, grad)
+
+
+def _assign(param: kl.InOut, master: kl.InOut | None, value: kl.Tensor) -> None:
+    param[...] = value
+    if master is not None:
+        master[...] = value
+
+
+def _update_moments(
+    exp_avg: kl.InOut, exp_avg_sq: kl.InOut, grad: kl.Tensor, beta1: float, beta2: float
+) -> None:
+    exp_avg[...] = beta1 * exp_avg + (1 - beta1) * grad
+    exp_avg_sq[...] = beta2 * exp_avg_sq + (1 - beta2) * grad * grad
+
+
+@opkiln.op(weights=["exp_avg", "exp_avg_sq"])
+def adam_step(
+    param: kl.InOut,
+    grad: kl.Tensor,
+    exp_avg: kl.InOut,
+    exp_avg_sq: kl.InOut,
+    step: float,
+    lr: float = 1e-3,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    *,
+    decoupled_weight_decay: kl.Flag = True,
+    maximize: kl.Flag = False,
+    grad_scale: float = 1.0,
+    max_exp_avg_sq: kl.InOut | None = None,
+    master: kl.InOut | None = None,
+) -> None:
+    """AdamW, or Adam without `decoupled_weight_decay`. `step` counts from 1. AMSGrad with `max_exp_avg_sq`."""
+    value = param if master is None else master
+    grad = _with_l2(
+        _gradient(grad, grad_scale, maximize), value, kl.where(decoupled_weight_decay, 0, weight_decay)
+    )
+    _update_moments(exp_avg, exp_avg_sq, grad, beta1, beta2)
+    square = exp_avg_sq
+    if max_exp_avg_sq is not None:
+        max_exp_avg_sq[...] = kl.maximum(max_exp_avg_sq, exp_avg_sq)
+        square = max_exp_avg_sq
+    direction = exp_avg / (kl.sqrt(square) * kl.rsqrt(1 - beta2**step) + eps)
+    shrink = kl.where(decoupled_weight_decay, 1 - lr * weight_decay, 1)
+    _assign(param, master, shrink * value - lr / (1 - beta1**step) * direction)
+
+
+@opkiln.op(weights=["exp_avg"])
+def lion_step(
+    param: kl.InOut,
+    grad: kl.Tensor,
+    exp_avg: kl.InOut,
+    lr: float = 1e-4,
+    beta1: float = 0.9,
+    beta2: float = 0.99,
+    weight_decay: float = 0.0,
+    *,
+    maximize: kl.Flag = False,
+    grad_scale: float = 1.0,
+    master: kl.InOut | None = None,
+) -> None:
+    """Lion (Chen et al., 2023). Where the blended momentum is exactly zero, only weight decay acts."""
+    value = param if master is None else master
+    grad = _gradient(grad, grad_scale, maximize)
+    direction = kl.sign(beta1 * exp_avg + (1 - beta1) * grad)
+    exp_avg[...] = beta2 * exp_avg + (1 - beta2) * grad
+    _assign(param, master, (1 - lr * weight_decay) * value - lr * direction)
+
+
+@opkiln.op(weights=["sum"])
+def adagrad_step(
+    param: kl.InOut,
+    grad: kl.Tensor,
+    sum: kl.InOut,
+    step: float,
+    lr: float = 1e-2,
+    lr_decay: float = 0.0,
+    eps: float = 1e-10,
+    weight_decay: float = 0.0,
+    *,
+    maximize: kl.Flag = False,
+    grad_scale: float = 1.0,
+    master: kl.InOut | None = None,
+) -> None:
+    """Adagrad. `sum` holds the squared gradients, and `step` counts from 1."""
+    value = param if master is None else master
+    grad = _with_l2(_gradient(grad, grad_scale, maximize), value, weight_decay)
+    sum[...] = sum + grad * grad
+    _assign(param, master, value - lr / (1 + (step - 1) * lr_decay) * grad / (kl.sqrt(sum) + eps))
+
+
+@opkiln.op(weights=["momentum_buffer"], standard=[{}, {"momentum_buffer": None}])
+def sgd_step(
+    param: kl.InOut,
+    grad: kl.Tensor,
+    momentum_buffer: kl.InOut | None,
+    lr: float = 1e-3,
+    momentum: float = 0.0,
+    dampening: float = 0.0,
+    weight_decay: float = 0.0,
+    *,
+    nesterov: kl.Flag = False,
+    first_step: kl.Flag = False,
+    maximize: kl.Flag = False,
+    grad_scale: float = 1.0,
+    master: kl.InOut | None = None,
+) -> None:
+    """SGD. At the `first_step`, the momentum starts as the gradient itself."""
+    value = param if master is None else master
+    grad = _with_l2(_gradient(grad, grad_scale, maximize), value, weight_decay)
+    if momentum_buffer is not None:
+        momentum_buffer[...] = kl.where(first_step, grad, momentum * momentum_buffer + (1 - dampening) * grad)
+        grad = kl.where(nesterov, grad + momentum * momentum_buffer, momentum_buffer)
+    _assign(param, master, value - lr * grad)
+
+
+@opkiln.op(weights=["exp_avg", "exp_avg_sq"])
+def lamb_step(
+    param: kl.InOut,
+    grad: kl.Tensor,
+    exp_avg: kl.InOut,
+    exp_avg_sq: kl.InOut,
+    step: float,
+    lr: float = 1e-3,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    eps: float = 1e-6,
+    weight_decay: float = 0.0,
+    *,
+    bias_correction: kl.Flag = True,
+    min_trust: float = 0.0,
+    max_trust: float = float("inf"),
+    maximize: kl.Flag = False,
+    grad_scale: float = 1.0,
+    master: kl.InOut | None = None,
+) -> None:
+    """LAMB (You et al., 2020): Adam's update, scaled by |param| / |update| over the whole tensor.
+
+    That trust ratio is held between `min_trust` and `max_trust`, and is 1 where either norm is zero.
+    """
+    value = param if master is None else master
+    _update_moments(exp_avg, exp_avg_sq, _gradient(grad, grad_scale, maximize), beta1, beta2)
+    first, second = (kl.where(bias_correction, 1 / (1 - beta**step), 1) for beta in (beta1, beta2))
+    update = first * exp_avg / (kl.sqrt(second * exp_avg_sq) + eps) + weight_decay * value
+    value_norm, update_norm = (kl.sqrt(kl.sum(each * each, axis=None)) for each in (value, update))
+    ratio = kl.clamp(value_norm / update_norm, min_trust, max_trust)
+    _assign(param, master, value - lr * kl.where((value_norm > 0) & (update_norm > 0), ratio, 1) * update)

@@ -1,0 +1,68 @@
+"""Write a fused op's maths once; get a tuned, checked kernel in about a second.
+
+Importing this package starts no process, writes no file and imports no framework.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from opkiln._errors import (
+    ArgumentError,
+    BuildError,
+    CheckError,
+    DataError,
+    FallbackError,
+    FallbackWarning,
+    OpkilnError,
+    OpNotImplementedError,
+    SettingError,
+    TraceError,
+    UnknownNameError,
+)
+from opkiln._op import Op, composite, op
+from opkiln._version import VERSION as __version__
+
+__all__ = [
+    "ArgumentError",
+    "BuildError",
+    "CheckError",
+    "DataError",
+    "FallbackError",
+    "FallbackWarning",
+    "NotImplementedBuilder",
+    "Op",
+    "OpBuilder",
+    "OpNotImplementedError",
+    "OpkilnError",
+    "SettingError",
+    "TraceError",
+    "UnknownNameError",
+    "__version__",
+    "check",
+    "composite",
+    "get_builder",
+    "op",
+    "patch",
+]
+
+_LAZY_NAMES = {
+    "NotImplementedBuilder": "_builder",
+    "OpBuilder": "_builder",
+    "get_builder": "_builder",
+    "check": "_check",
+    "patch": "_patch",
+}
+_LAZY_MODULES = ("builders", "nn", "ops", "optim")
+
+if _TYPE_CHECKING:
+    from opkiln._builder import NotImplementedBuilder, OpBuilder, get_builder
+    from opkiln._check import check
+    from opkiln._patch import patch
+else:
+
+    def __getattr__(name):
+        if name in _LAZY_NAMES:
+            return getattr(_import_module(f"opkiln.{_LAZY_NAMES[name]}"), name)
+        if name in _LAZY_MODULES:
+            return _import_module(f"opkiln.{name}")
+        raise AttributeError(f"module 'opkiln' has no attribute {name!r}")

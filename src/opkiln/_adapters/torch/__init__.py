@@ -1,0 +1,176 @@
+"""torch tensors."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from opkiln._adapters import Adapter, TensorInfo
+from opkiln._adapters.torch import autograd
+from opkiln._adapters.torch.plain import TorchOps
+from opkiln._errors import ArgumentError
+from opkiln._graph.evaluate import PlainOps
+from opkiln._op import Op
+from opkiln._runtime.calls import Call
+from opkiln._runtime.layout import dense_strides
+
+_Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
+_SCALAR_TYPES = frozenset({float, int, bool, str, type(None), np.float64, np.float32, np.int64})
+_data_ptr = torch.Tensor.data_ptr
+_grad_enabled = torch.is_grad_enabled
+_inference_enabled = torch.is_inference_mode_enabled
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_transforms_active = torch._C._are_functorch_transforms_active
+_jit_tracing = torch._C._is_tracing
+_BUMPS_VERSIONS_OF_LISTS = torch.__version__ >= "2.5"
+
+
+def _is_watched() -> bool:
+    """Whether torch wants to see each operation, rather than just have it run."""
+    return bool(_dispatch_modes() or _transforms_active() or _jit_tracing() or forward_ad._current_level >= 0)
+
+
+def _is_symbolic(tensor: Any) -> bool:
+    from torch._subclasses.fake_tensor import is_fake
+    from torch._subclasses.functional_tensor import FunctionalTensor
+
+    return bool(tensor.is_meta or isinstance(tensor, FunctionalTensor) or is_fake(tensor))
+
+
+def _why_plain_only(tensor: Any) -> str | None:
+    if _transforms_active() or torch._C._functorch.is_legacy_batchedtensor(tensor):
+        return "is used under a torch.func transform, such as vmap"
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        return "carries a forward-mode gradient"
+    if type(tensor).__torch_dispatch__ is not _Tensor.__torch_dispatch__:
+        return f"is a {type(tensor).__name__}, which handles its own operations"
+    if tensor.is_neg() or tensor._is_zerotensor():
+        return "is a lazy view, whose memory does not hold its values"
+    return "is on the meta device" if tensor.is_meta else None
+
+
+class TorchAdapter(Adapter):
+    name = "torch"
+    tensor_name = "torch tensor"
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, _Tensor)
+
+    def describe(self, tensor: Any, label: str) -> TensorInfo:
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise ArgumentError(f"{label} is sparse or nested, and ops need dense tensors. Use .to_dense().")
+        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+            raise ArgumentError(f"{label} has no values yet. Run its lazy module once first.")
+        plain_only = _why_plain_only(tensor)
+        if not plain_only:
+            self.check_memory(tensor, label)
+        is_frozen = not plain_only and tensor.is_inference() and not _inference_enabled()
+        return TensorInfo(
+            str(tensor.dtype).removeprefix("torch."),
+            tuple(tensor.shape),
+            tuple(stride * tensor.element_size() for stride in tensor.stride()),
+            str(tensor.device),
+            tensor.requires_grad and _grad_enabled(),
+            "was made in inference mode, which has ended" if is_frozen else None,
+            plain_only,
+        )
+
+    def check_memory(self, tensor: Any, label: str) -> None:
+        reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        needed = (tensor.storage_offset() + reach + 1) * tensor.element_size()
+        if tensor.numel() and tensor.untyped_storage().nbytes() < needed:
+            raise ArgumentError(f"{label} has no memory behind it: its storage was freed or shrunk.")
+
+    def fingerprint(self, values: Sequence[Any]) -> Hashable:
+        if _dispatch_modes() or _transforms_active() or _jit_tracing() or forward_ad._current_level >= 0:
+            return None  # _is_watched, without the cost of a call
+        recording = _grad_enabled()
+        key: list[Any] = []
+        try:
+            for value in values:
+                kind = type(value)
+                if kind is _Tensor or kind is _Parameter:
+                    device = value.is_cpu or (not value.is_meta and value.device)
+                    if not device or value.is_neg():
+                        return None
+                    key += (
+                        value.dtype,
+                        value.shape,
+                        value.stride(),
+                        device,
+                        recording and value.requires_grad,
+                    )
+                elif kind in _SCALAR_TYPES:
+                    key.append(kind)
+                else:
+                    return None
+        except RuntimeError:  # a sparse or nested tensor has no strides
+            return None
+        return tuple(key)
+
+    def matcher(self, tensors: list[Any]) -> Callable[[list[Any]], bool]:
+        """torch.compile's guard on tensors makes this comparison several times faster than Python can."""
+        if self.fingerprint(tensors) is not None:
+            recording = _grad_enabled()
+            try:
+                guard = torch._C._dynamo.guards.TensorGuards(  # type: ignore[attr-defined]
+                    *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+                )
+                if guard.check(*tensors):
+                    return lambda others: (
+                        _grad_enabled() == recording and not _is_watched() and guard.check(*others)
+                    )
+            except (AttributeError, TypeError):  # it is private to torch, and may change
+                pass
+        return super().matcher(tensors)
+
+    def addresses(self, tensors: Sequence[Any]) -> list[int]:
+        return [*map(_data_ptr, tensors)]
+
+    def mark_written(self, tensors: Sequence[Any]) -> None:
+        if _BUMPS_VERSIONS_OF_LISTS:
+            torch.autograd.graph.increment_version(tensors)
+        else:
+            for tensor in tensors:
+                if not tensor.is_inference():
+                    torch.autograd.graph.increment_version(tensor)
+
+    def allocator(self, sizes: tuple[int, ...], dtype: str, device: str) -> Callable[[], Any]:
+        strides = dense_strides(sizes, 1)
+        return partial(
+            torch.empty_strided, sizes, strides, dtype=getattr(torch, dtype), device=torch.device(device)
+        )
+
+    def plain_ops(self, device: str) -> PlainOps:
+        return TorchOps(device)
+
+    def copy(self, tensor: Any) -> Any:
+        return tensor.detach().clone()
+
+    def to_numpy(self, tensor: Any) -> Any:
+        tensor = tensor.detach().cpu()
+        return (tensor.double() if tensor.is_floating_point() else tensor).numpy()
+
+    def differentiable(self, call: Call) -> Callable[[Sequence[Any]], Any]:
+        if any(info.plain_only for info in call.arguments.infos):
+            return call.run  # torch differentiates the plain ops themselves
+        return autograd.Recorded(call).run
+
+    def detour(self, op: Op, values: Sequence[Any], pinned: bool) -> Callable[[], Any] | None:
+        tensors = [value for value in values if isinstance(value, _Tensor)]
+        if (
+            not any(tensor.is_meta or type(tensor) not in (_Tensor, _Parameter) for tensor in tensors)
+            and not _is_watched()
+        ):
+            return None
+        symbolic = any(map(_is_symbolic, tensors))
+        if not symbolic and (
+            pinned or not (_dispatch_modes() or _jit_tracing()) or any(map(_why_plain_only, tensors))
+        ):
+            return None
+        from opkiln._adapters.torch import operators
+
+        return partial(operators.call, op, values)

@@ -1,0 +1,45 @@
+"""The evaluator's operations, as torch's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from opkiln._graph.evaluate import PlainOps
+
+
+class TorchOps(PlainOps):
+    def __init__(self, device: str) -> None:
+        self._device = torch.device(device)
+
+    def scalar(self, value: float, dtype: str) -> Any:
+        if dtype == "float32" and abs(value) > torch.finfo(torch.float32).max:
+            value *= float("inf")  # torch refuses to overflow
+        return torch.full((), value, dtype=getattr(torch, dtype), device=self._device)
+
+    def arange(self, count: int) -> Any:
+        return torch.arange(count, device=self._device)
+
+    def astype(self, value: Any, dtype: str) -> Any:
+        return value.to(getattr(torch, dtype))
+
+    def apply(self, op: str, *values: Any) -> Any:
+        return getattr(torch, "detach" if op == "stop_gradient" else op)(*values)
+
+    def reduce(self, op: str, value: Any, axes: tuple[int, ...], identity: float) -> Any:
+        if op != "sum" and value.numel() == 0:  # torch has no maximum of nothing
+            return value.sum(axes, keepdim=True) + identity
+        return getattr(torch, op)(value, axes, keepdim=True)
+
+    def broadcast(self, value: Any, sizes: tuple[int, ...]) -> Any:
+        return value.expand(sizes)
+
+    def stack(self, values: Sequence[Any], axis: int) -> Any:
+        return torch.stack([torch.atleast_1d(value) for value in values], axis)
+
+    def fresh(self, value: Any, dtype: str) -> Any:
+        return value.to(getattr(torch, dtype), memory_format=torch.contiguous_format, copy=True)
+
+    def is_visibly_false(self, condition: Any) -> bool:
+        is_readable = condition.is_cpu and not torch._C._are_functorch_transforms_active()
+        return bool(is_readable and not condition.all())

@@ -1,0 +1,1 @@
+"""Finding compilers, running builds, and the cache of their results."""

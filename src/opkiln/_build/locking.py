@@ -1,0 +1,80 @@
+"""Keeps processes from building the same thing at once. It only saves work: nothing relies on it.
+
+The holder keeps rewriting a note beside the lock. A waiter who sees that note stand still goes ahead
+without the lock, so a stopped holder, or a forked child that inherited the lock, cannot hang anyone.
+"""
+
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import filelock
+
+from opkiln import _settings
+from opkiln._build import folders
+
+_POLL = 0.02
+_HEARTBEAT = 0.5
+_ANNOUNCE_AFTER = 1.0
+_GIVE_UP_AFTER_SILENCE = 5.0
+_GIVE_UP_AFTER = 120.0  # the holder lives, but its compiler may hang
+
+
+@contextlib.contextmanager
+def exclusive(key: str, title: str, is_done: Callable[[], object]) -> Iterator[None]:
+    """Enter once the lock is held, or the work `is_done`, or waiting is pointless."""
+    folder = folders.writable_root() / "locks"
+    note = folder / f"{key}.holder"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder / f"{key}.lock")
+        held = _wait(lock, note, title, is_done)
+    except (OSError, NotImplementedError):  # a file system without working locks
+        held = False
+    if not held:
+        yield
+        return
+    finished = threading.Event()
+    heart = threading.Thread(target=_beat, args=(note, finished), daemon=True)
+    try:
+        heart.start()
+        yield
+    finally:
+        finished.set()
+        with contextlib.suppress(OSError):
+            lock.release()
+
+
+def _beat(note: Path, finished: threading.Event) -> None:
+    while True:
+        with contextlib.suppress(OSError):
+            note.write_text(f"process {os.getpid()} on {socket.gethostname()}\n{time.time()}")
+        if finished.wait(_HEARTBEAT):
+            return
+
+
+def _wait(lock: filelock.BaseFileLock, note: Path, title: str, is_done: Callable[[], object]) -> bool:
+    started = changed = time.monotonic()
+    seen, announced = "", False
+    while True:
+        with contextlib.suppress(filelock.Timeout):
+            lock.acquire(timeout=0)
+            return True
+        if is_done():
+            return False
+        now = time.monotonic()
+        with contextlib.suppress(OSError, ValueError):
+            if (text := note.read_text()) and text != seen:
+                seen, changed = text, now
+        holder = seen.partition("\n")[0] or "another process"
+        if now - changed > _GIVE_UP_AFTER_SILENCE or now - started > _GIVE_UP_AFTER:
+            _settings.announce(f"{holder} seems stuck on {title}; going ahead without it.")
+            return False
+        if now - started > _ANNOUNCE_AFTER and not announced:
+            _settings.announce(f"waiting for {holder}, which is building {title}.")
+            announced = True
+        time.sleep(_POLL)

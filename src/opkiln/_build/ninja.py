@@ -1,0 +1,84 @@
+"""Runs a plan's steps with ninja."""
+
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from opkiln import _machine, _settings
+from opkiln._build.plan import BuildPlan
+from opkiln._errors import BuildError, CannotBuildError
+
+_DIAGNOSTIC = re.compile(r"\b(error|fatal)\b|undefined reference|cannot find|not found|killed", re.IGNORECASE)
+_NINJA_OWN = re.compile(r"FAILED:|ninja: (build stopped|Entering)|\[\d+/\d+\]")
+
+
+def executable() -> str:
+    """The ninja that was installed with this interpreter's packages, even if its folder is not on PATH."""
+    for folder in (Path(sys.executable).parent, sysconfig.get_path("scripts")):
+        if found := shutil.which("ninja", path=folder):
+            return found
+    try:
+        from ninja import BIN_DIR
+    except ImportError:
+        BIN_DIR = None
+    if found := (BIN_DIR and shutil.which("ninja", path=BIN_DIR)) or shutil.which("ninja"):
+        return str(found)
+    raise CannotBuildError("ninja was not found. Install it with `pip install ninja`.")
+
+
+def jobs() -> int:
+    return _settings.max_jobs() or _machine.usable_cores()
+
+
+def script(plan: BuildPlan) -> str:
+    lines = ["rule run", "  command = $line", "  description = $out"]
+    for step in plan.steps:
+        command = shlex.join(step.command)
+        if "\n" in command or "\r" in command:
+            raise BuildError(f"a build command holds a line break, which ninja cannot run: {command!r}")
+        lines += [f"build {step.output}: run {' '.join(step.inputs)}", f"  line = {command.replace('$', '$$')}"]
+    return "\n".join(lines) + "\n"
+
+
+def run(plan: BuildPlan, folder: Path) -> tuple[bool, str]:
+    """Build in `folder`. Returns whether that worked, and all that was printed."""
+    for name, text in {**plan.files, "build.ninja": script(plan)}.items():
+        (folder / name).write_text(text, encoding="utf-8", errors="surrogateescape")
+    scratch = folder / "scratch"
+    scratch.mkdir()
+    process = subprocess.Popen(
+        [executable(), "-j", str(jobs())],
+        cwd=folder,
+        env={**_settings.tool_environment(plan.tool_folder, scratch), "NINJA_STATUS": "[%f/%t] "},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    try:
+        output = process.communicate()[0].decode(errors="replace")
+    except BaseException:
+        process.terminate()  # unlike a kill, this lets ninja end its compilers
+        process.communicate()
+        raise
+    shutil.rmtree(scratch, ignore_errors=True)
+    for name in [step.output for step in plan.steps[:-1]] + [".ninja_log", ".ninja_deps"]:
+        (folder / name).unlink(missing_ok=True)
+    if process.returncode < 0:
+        output += f"\nerror: ninja was ended by a signal: {signal.strsignal(-process.returncode)}"
+    # A program that ignores SIGCHLD sees every exit status as 0.
+    return process.returncode == 0 and (folder / plan.steps[-1].output).exists(), output
+
+
+def first_diagnostic(output: str) -> str:
+    """The line of a failed build's output that says most."""
+    lines = output.splitlines()
+    # Ninja repeats a failed command on the line after FAILED.
+    echoes = {number + 1 for number, line in enumerate(lines) if line.startswith("FAILED:")}
+    said = [line.strip() for n, line in enumerate(lines) if n not in echoes and not _NINJA_OWN.match(line)]
+    said = [line for line in said if line]
+    return next(filter(_DIAGNOSTIC.search, said), said[0] if said else "the compiler failed silently")[:400]

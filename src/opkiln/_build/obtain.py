@@ -1,0 +1,91 @@
+"""From a recipe to a library: the cached one if there is one, else a new build."""
+
+import contextlib
+import time
+from pathlib import Path
+
+from opkiln import _settings
+from opkiln._build import cache, folders
+from opkiln._build.plan import Recipe
+from opkiln._errors import BuildError, CannotBuildError, SettingError
+
+_OUT_OF_SPACE = ("No space left", "File size limit", "File too large", "Disk quota")
+
+
+def look_up(recipe: Recipe) -> cache.Entry | str:
+    """The entry to use, or the build key to build it under. Raises if neither can be had."""
+    jit_allowed = _settings.jit_allowed()
+    try:
+        if not jit_allowed:
+            raise CannotBuildError(
+                f"{recipe.title} is not in the cache, and OPKILN_JIT=0 forbids compiling. "
+                "Build it beforehand with `opkiln build`, or unset OPKILN_JIT."
+            )
+        build_key = recipe.build_key()
+    except (BuildError, SettingError):
+        if entry := cache.find(recipe.op_key, None):
+            return entry
+        raise
+    if entry := cache.find(recipe.op_key, build_key):
+        return entry
+    from opkiln._build import ninja
+
+    ninja.executable()
+    ninja.jobs()
+    return build_key
+
+
+def obtain(recipe: Recipe, verbose: bool = False) -> cache.Entry:
+    verbose = verbose or _settings.verbose()
+    found = look_up(recipe)
+    if isinstance(found, cache.Entry):
+        cache.mark_used(found)
+        if verbose:
+            _settings.announce(f"found {recipe.title} in {found.folder}")
+        return found
+
+    from opkiln._build import locking
+
+    def published() -> cache.Entry | None:
+        return cache.find(recipe.op_key, found)
+
+    try:
+        with locking.exclusive(recipe.op_key, recipe.title, published):
+            return published() or _build(recipe, found, verbose)
+    except OSError as error:
+        raise BuildError(f"{recipe.title} could not be built: {error}. {_space_advice()}") from error
+
+
+def _space_advice() -> str:
+    return f"Check the space and permissions of {folders.writable_root()}, or set OPKILN_CACHE_DIR."
+
+
+def _build(recipe: Recipe, build_key: str, verbose: bool) -> cache.Entry:
+    from opkiln._build import ninja
+
+    started = time.monotonic()
+    plan = recipe.plan()
+    with folders.private_folder() as folder:
+        if verbose:
+            _settings.announce("\n  ".join([f"building {recipe.title}", *(" ".join(s.command) for s in plan.steps)]))
+        succeeded, output = ninja.run(plan, folder)
+        if not succeeded:
+            problem = f"{recipe.title} failed to build: {ninja.first_diagnostic(output)}"
+            if any(sign in output for sign in _OUT_OF_SPACE):
+                raise BuildError(f"{problem}\nThere was no room to write. {_space_advice()}")
+            (folder / plan.steps[-1].output).unlink(missing_ok=True)
+            raise BuildError(f"{problem}\nThe log is {_keep_failure(folder, recipe, output)}, beside the sources.")
+        entry = cache.publish(folder, recipe, build_key, plan)
+    if verbose or not recipe.quiet:
+        _settings.announce(f"built {recipe.title} in {time.monotonic() - started:.2f} s")
+    return entry
+
+
+def _keep_failure(folder: Path, recipe: Recipe, output: str) -> Path:
+    place = folders.writable_root() / "failed" / recipe.op_key
+    (folder / "build.log").write_text(output, encoding="utf-8")
+    place.mkdir(parents=True, exist_ok=True)
+    for file in folder.iterdir():  # one at a time, so that another process's log path never dangles
+        with contextlib.suppress(OSError):
+            file.replace(place / file.name)
+    return place / "build.log"

@@ -1,0 +1,50 @@
+"""What a library is made from. The same plan serves an import, `opkiln build` and the report."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Step(NamedTuple):
+    """One command. It runs in the build folder, and names files relative to it."""
+
+    output: str
+    inputs: tuple[str, ...]
+    command: tuple[str, ...]
+
+
+class BuildPlan(NamedTuple):
+    files: dict[str, str]
+    steps: list[Step]  # the last one makes the library
+    exports: dict[str, Any]  # how to call it; stored in the manifest
+    tool_folder: Path
+
+
+class Recipe(NamedTuple):
+    """A library's identity, and the way to its plan, which only a build needs.
+
+    The op key says what the library computes. The build key says how it is made, and raises
+    CannotBuildError where there is no toolchain.
+    """
+
+    name: str
+    backend: str
+    target: str
+    op_key: str
+    build_key: Callable[[], str]
+    plan: Callable[[], BuildPlan]
+    quiet: bool = False  # a helper library, whose build is not announced
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} for {self.backend} ({self.target})"
+
+
+def key_of(*parts: object) -> str:
+    """A digest of plain values: strings, numbers, and lists or tuples of them."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+def file_digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()

@@ -1,0 +1,215 @@
+"""OpBuilder, the base of every backend, and the stand-in for an op that a backend lacks."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+
+from opkiln import _registry, _settings
+from opkiln._build import cache
+from opkiln._build.obtain import look_up, obtain
+from opkiln._build.plan import BuildPlan, Recipe, key_of
+from opkiln._errors import ArgumentError, OpkilnError, OpNotImplementedError
+from opkiln._graph.buffers import ABI_VERSION
+from opkiln._language.definition import Definition, Variant
+from opkiln._op import Op, OpLike
+from opkiln._runtime.library import Library
+
+if TYPE_CHECKING:
+    from opkiln._lowering.library import LibrarySource
+    from opkiln._runtime.library import Launcher
+
+
+def _resolved(op: str | OpLike) -> OpLike:
+    op = _registry.catalogue_op(op) if isinstance(op, str) else op
+    if not isinstance(op, OpLike):
+        raise ArgumentError(f"{op!r} is not an op. Pass a catalogue name, or a function under @opkiln.op.")
+    return op
+
+
+class OpBuilder(ABC):
+    """Builds and loads one op for one backend and target. `opkiln.get_builder` picks the subclass."""
+
+    backend: str
+    evidence: ClassVar[str] = "untested"
+
+    def __init__(self, op: str | OpLike, target: str | None = None) -> None:
+        self.op = _resolved(op)
+        self.name = self.op.__name__
+        self._requested_target = target
+        if target is not None:
+            self._resolve_target(target)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r}, target={self._requested_target!r})"
+
+    @property
+    def target(self) -> str:
+        return self._resolve_target(self._requested_target)
+
+    @property
+    def reason(self) -> str | None:
+        """Why the op cannot be built, and how to mend that; None if it can."""
+        try:
+            self._is_cached()
+        except Exception as error:
+            return str(error) if isinstance(error, OpkilnError) else f"{type(error).__name__}: {error}"
+        return None
+
+    def is_compatible(self, verbose: bool = False) -> bool:
+        """Whether `build` has a cached library to return, or a toolchain that has passed a trial."""
+        reason = self.reason
+        if reason and verbose:
+            _settings.announce(f"{self.name} is not compatible with {self.backend}: {reason}")
+        return reason is None
+
+    def render(self) -> dict[str, str]:
+        """The source of the standard variants, by file name. Needs no compiler and no device."""
+        files: dict[str, str] = {}
+        for number, op in enumerate(self.op._ops):
+            prefix = f"{op.__name__}/" if number else ""
+            source = _lowered(op._definition, op._definition.standard_variants)
+            files |= {prefix + name: text for name, text in self._render(source).items()}
+        return files
+
+    def build(self, verbose: bool = False) -> Path:
+        """The library with the standard variants, from the cache or newly built. Needs no device."""
+        self._build_support(verbose, load=False)
+        return [obtain(self._recipe(op), verbose) for op in self.op._ops][0].library  # noqa: RUF015
+
+    def load(self, verbose: bool = False) -> Callable[..., Any]:
+        """The op, bound to this backend and target. It runs a kernel or raises: it never falls back."""
+        for op in self.op._ops:
+            self._library(op, None, verbose)
+        return self.op._pinned(self)
+
+    def _is_cached(self) -> bool:
+        found = [look_up(self._recipe(op)) for op in self.op._ops]
+        return all(isinstance(each, cache.Entry) for each in found)
+
+    def _recipe(self, op: Op, variant: Variant | None = None) -> Recipe:
+        """For the library that holds a variant: one for all the standard ones, and one for each other."""
+        definition = op._definition
+        standard = variant is None or variant in definition.standard_variants
+        variants = [variant] if variant and not standard else definition.standard_variants
+        contents = [
+            (definition.program(each.structure).digest, definition.describe(each)) for each in variants
+        ]
+        target = self.target
+        return Recipe(
+            definition.name if standard else f"{definition.name}({contents[0][1]})",
+            self.backend,
+            target,
+            key_of(definition.name, contents, self.backend, target, ABI_VERSION),
+            self._build_key,
+            lambda: self._plan(_lowered(definition, variants)),
+        )
+
+    def _loaded(self, op: Op, variant: Variant | None) -> Library | None:
+        return op._libraries.get(self._library_key(op, variant))
+
+    def _library_key(self, op: Op, variant: Variant | None) -> tuple[str, str, Variant | None]:
+        return self.backend, self.target, None if variant in op._definition.standard_variants else variant
+
+    def _library(self, op: Op, variant: Variant | None, verbose: bool = False) -> Library:
+        if (library := self._loaded(op, variant)) is None:
+            self._check_runnable()
+            self._build_support(verbose, load=True)
+            library = op._libraries[self._library_key(op, variant)] = Library(
+                self._recipe(op, variant), verbose
+            )
+            op._dispatcher.forget_fallbacks()
+        return library
+
+    # What a backend supplies.
+
+    @classmethod
+    def _lacks(cls, op: OpLike) -> str | None:
+        """Why this backend has no kernel for the op, if it has none."""
+        return None
+
+    @classmethod
+    def _environment(cls) -> dict[str, str]:
+        """The backend's lines in the report."""
+        return {}
+
+    @abstractmethod
+    def _resolve_target(self, requested: str | None) -> str:
+        """The usual spelling of a target; for None, this machine's."""
+
+    @abstractmethod
+    def _render(self, source: LibrarySource) -> dict[str, str]: ...
+
+    @abstractmethod
+    def _build_key(self) -> str:
+        """A digest of the toolchain, flags and templates. Raises CannotBuildError without a toolchain."""
+
+    @abstractmethod
+    def _plan(self, source: LibrarySource) -> BuildPlan: ...
+
+    @abstractmethod
+    def _check_runnable(self) -> None:
+        """Raise BuildError unless this machine can run the target's code."""
+
+    @abstractmethod
+    def _launcher(self, framework: str, device: str) -> Launcher: ...
+
+    def _build_support(self, verbose: bool, load: bool) -> None:  # noqa: B027
+        """Build whatever else a call will need, so that it never has to compile."""
+
+
+def _lowered(definition: Definition, variants: Sequence[Variant]) -> LibrarySource:
+    from opkiln._lowering.library import lower  # a warm load never needs it
+
+    return lower(definition, variants)
+
+
+class NotImplementedBuilder(OpBuilder):
+    """Stands in where a backend has no kernel for an op. It is the same class for every backend."""
+
+    def __init__(self, op: str | OpLike, backend: str, reason: str) -> None:
+        super().__init__(op)
+        self.backend = backend
+        self._why = reason
+
+    def __repr__(self) -> str:
+        return f"NotImplementedBuilder({self.name!r}, {self.backend!r})"
+
+    @property
+    def reason(self) -> str:
+        having = []
+        for name in _registry.names(_registry.BACKENDS):
+            with contextlib.suppress(Exception):  # another backend's fault is not this one's news
+                if not isinstance(get_builder(self.op, name), NotImplementedBuilder):
+                    having.append(name)
+        return (
+            f"{self.name} is not implemented for the {self.backend} backend: {self._why}. "
+            f"It exists for: {', '.join(having) or 'no backend'}. "
+            "Calling the op itself falls back to plain framework ops."
+        )
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise OpNotImplementedError(self.reason)
+
+    _resolve_target = _render = _build_key = _plan = _check_runnable = _launcher = _recipe = _refuse
+
+    @property
+    def target(self) -> str:
+        return "none"
+
+
+def get_builder(op: str | OpLike, backend: str | None = None, target: str | None = None) -> OpBuilder:
+    """The builder of an op, given itself or by catalogue name. The defaults are this machine's."""
+    return builder_for(_resolved(op), _registry.backend_name(backend), target)
+
+
+def builder_for(op: OpLike, backend: str, target: str | None = None) -> OpBuilder:
+    builder_class: type[OpBuilder] | None = _registry.load(_registry.BACKENDS, backend)
+    if builder_class is None:
+        return NotImplementedBuilder(op, backend, f"no {backend} backend is installed")
+    if reason := builder_class._lacks(op):
+        return NotImplementedBuilder(op, backend, reason)
+    return builder_class(op, target)

@@ -1,0 +1,110 @@
+"""`opkiln.check`: compares what an op's route computes with the float64 reference."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opkiln._errors import ArgumentError, CheckError
+from opkiln._graph.nodes import ancestors
+from opkiln._graph.program import resolve_dtype
+from opkiln._inspection import explain
+from opkiln._op import Op, OpLike, intercepted
+from opkiln._runtime.arguments import Arguments
+from opkiln._runtime.calls import PlainCall
+
+# One unit in the last place relative to the value, the smallest subnormal, and the largest value.
+_FORMATS = {
+    "float16": (2.0**-10, 2.0**-24, 65504.0),
+    "bfloat16": (2.0**-7, 2.0**-133, 3.3895e38),
+    "float32": (2.0**-23, 2.0**-149, 3.4028e38),
+    "float64": (2.0**-52, 0.0, 1.7976e308),
+}
+# What float32 arithmetic may lose, relative to a value plus the typical size of its tensor's values.
+_ARITHMETIC = 1e-5
+
+
+class CheckReport(NamedTuple):
+    route: str
+    worst: float  # the largest error, as a fraction of its tolerance
+
+    def __str__(self) -> str:
+        return f"passed, with errors up to {self.worst:.2f} of the tolerance\n{self.route}"
+
+
+def check(op: OpLike, /, *args: Any, **kwargs: Any) -> CheckReport:
+    """Run the op and compare it with `op.reference`, element by element. Raises CheckError if they differ.
+
+    The arguments are left as they were. For a composite, every op call inside it is checked.
+    """
+    if not isinstance(op, OpLike):
+        raise ArgumentError(f"opkiln.check needs an op as its first argument, not {op!r}.")
+    routes, errors = [], [0.0]
+
+    def checking(inner: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        signature = inner._definition.signature
+        values = list(signature.bind(args, kwargs))
+        items = inner._dispatcher.checked(args, kwargs)
+        listed = inner._dispatcher.zipped(values) is not None
+        for position in signature.positions(lambda parameter: parameter.mutable):
+            if items and values[position] is not None:
+                copies = [arguments.adapter.copy(item[position]) for arguments, item in items]
+                values[position] = copies if isinstance(values[position], list | tuple) else copies[0]
+        returned = signature.apply(inner, values)
+        routes.append(explain(inner, args, kwargs))
+        for number, (arguments, item) in enumerate(items):
+            program = arguments.program
+            outputs = list(returned) if program.returns_tuple else [returned] * len(program.results)
+            outputs += [values[arguments.tensor_positions[position]] for position in program.updates]
+            outputs = [
+                each[number] if listed and isinstance(each, list | tuple) else each for each in outputs
+            ]
+            errors.extend(_compare(arguments, item, outputs, routes[-1]))
+        return returned
+
+    intercepted(checking, op, *args, **kwargs)
+    return CheckReport("\n".join(dict.fromkeys(routes)), max(errors))
+
+
+def _compare(arguments: Arguments, values: Sequence[Any], outputs: Sequence[Any], route: str) -> list[float]:
+    program, adapter = arguments.program, arguments.adapter
+    tensors, scalars = arguments.tensors(values), arguments.scalars(values)
+    references = PlainCall(arguments, reference=True).forward(tensors, scalars, False)
+    positions = [*range(len(tensors), len(tensors) + len(program.results)), *program.updates]
+    casts = [node.attribute for node in ancestors(program.roots) if node.op == "cast"]
+    roundings = [resolve_dtype(rule, arguments.variant.dtypes) for rule in casts]
+    errors = []
+    for number, (position, output, reference) in enumerate(zip(positions, outputs, references, strict=True)):
+        buffer = arguments.buffers[position]
+        actual, expected = adapter.to_numpy(output), adapter.to_numpy(reference)
+        if buffer.dtype in _FORMATS:
+            error = _float_error(actual, expected, buffer.dtype, roundings)
+        else:
+            # Beside a step, such as a half before rounding, float32 may rightly land on the other side.
+            copies = [adapter.copy(tensor) for tensor in tensors]
+            in_float32 = adapter.to_numpy(PlainCall(arguments).forward(copies, scalars, False)[number])
+            error = np.where((actual == expected) | (actual == in_float32), 0.0, np.inf)
+        if (error > 1).any():
+            index = tuple(map(int, np.unravel_index(np.argmax(error), error.shape)))
+            raise CheckError(
+                f"{arguments.definition.name}: {buffer.name!r} differs from the float64 reference in "
+                f"{(error > 1).sum()} of {error.size} elements. The worst, at {index}, is {actual[index]} "
+                f"instead of {expected[index]}.\n{route}"
+            )
+        errors.append(float(error.max(initial=0)))
+    return errors
+
+
+def _float_error(actual: Any, expected: Any, dtype: str, roundings: Sequence[str]) -> Any:
+    """Each element's error, as a fraction of its tolerance."""
+    last_place, smallest, largest = _FORMATS[dtype]
+    # A cast inside the op may round the other way in float32 than in float64.
+    flipped = max((_FORMATS[each][0] for each in roundings if each in _FORMATS), default=0)
+    with np.errstate(all="ignore"):
+        size = np.abs(expected)
+        finite = size[np.isfinite(size) & (size > 0)]
+        typical = np.median(finite) if finite.size else 0
+        tolerance = last_place * size + (_ARITHMETIC + flipped) * (size + typical) + max(smallest, 2.0**-126)
+        error = np.nan_to_num(np.abs(actual - expected) / tolerance, nan=np.inf)
+        overflowed = (size > largest) & (actual == np.copysign(np.inf, expected))
+    return np.where((actual == expected) | (np.isnan(actual) & np.isnan(expected)) | overflowed, 0.0, error)

@@ -1,0 +1,24 @@
+"""Storage types, by name, and the kinds of value that they hold."""
+
+from typing import Literal
+
+Kind = Literal["float", "int", "bool"]
+
+KERNEL_FLOATS = ("float32", "float16", "bfloat16")
+INTEGER_RANGES = {
+    "int8": (-(2**7), 2**7 - 1),
+    "uint8": (0, 2**8 - 1),
+    "int16": (-(2**15), 2**15 - 1),
+    "int32": (-(2**31), 2**31 - 1),
+    "int64": (-(2**63), 2**63 - 1),
+}
+KINDS: dict[str, Kind] = {
+    **dict.fromkeys((*KERNEL_FLOATS, "float64"), "float"),
+    **dict.fromkeys(INTEGER_RANGES, "int"),
+    "bool": "bool",
+}
+SIZES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "bool": 1}
+SIZES |= {"int64": 8, "int32": 4, "int16": 2, "int8": 1, "uint8": 1}
+
+# How a value of each kind is stored when nothing says otherwise.
+DEFAULTS: dict[Kind, str] = {"float": "float32", "int": "int64", "bool": "bool"}

@@ -1,0 +1,61 @@
+"""Everything that opkiln raises or warns with."""
+
+from collections.abc import Iterable
+
+
+class OpkilnError(Exception):
+    """The base of every error that opkiln raises."""
+
+
+class ArgumentError(OpkilnError, ValueError, TypeError):
+    """A call was refused for an argument's type, shape, dtype or device. Nothing was written."""
+
+
+class DataError(OpkilnError, ValueError, IndexError):
+    """The values inside a tensor broke one of the op's `kl.require` conditions."""
+
+
+class TraceError(OpkilnError, TypeError):
+    """An op's definition says something that the language cannot express."""
+
+
+class SettingError(OpkilnError, ValueError):
+    """An environment variable has a bad value."""
+
+
+class UnknownNameError(OpkilnError, LookupError):
+    """No op, backend or target has that name."""
+
+
+class OpNotImplementedError(OpkilnError, NotImplementedError, ValueError):
+    """The op and the backend both exist, but the backend has no kernel for the op."""
+
+
+class BuildError(OpkilnError, RuntimeError):
+    """A library could not be built or loaded."""
+
+
+class CannotBuildError(BuildError):
+    """No build was tried: there is no toolchain, or compiling is switched off."""
+
+
+class FallbackError(OpkilnError, RuntimeError):
+    """A call has no kernel, and may not fall back to plain framework ops."""
+
+
+class CheckError(OpkilnError, AssertionError):
+    """`opkiln.check` found a result that differs from the float64 reference."""
+
+
+class FallbackWarning(UserWarning):
+    """A call runs as plain framework ops instead of a fused kernel."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that leads from a misspelt name to the right one."""
+    import difflib
+
+    names = sorted(known)
+    close = difflib.get_close_matches(name, names, n=1)
+    guess = f"Did you mean {close[0]!r}? " if close else ""
+    return f"{guess}The choices are: {', '.join(names)}."

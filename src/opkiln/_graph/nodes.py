@@ -1,0 +1,165 @@
+"""Graph nodes: named primitives over typed values, with no branch and no pointer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from opkiln._dtypes import Kind
+
+# How often a value changes: once per call on the host (in double), once per call on the device,
+# once per row, or once per element.
+HOST, UNIFORM, ROW, ELEMENT = range(4)
+
+REDUCTIONS = frozenset({"sum", "amax", "amin"})
+COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+_NEVER_ON_HOST = frozenset({"load", "cast", "require", *REDUCTIONS})
+
+
+class Shape(NamedTuple):
+    """A run-time shape, named by the tensor arguments that broadcast into it (a bit for each).
+
+    The leading axes come from the arguments in `rows` and the last axis from those in `columns`.
+    With no `columns` the last axis has length 1, and with no `rows` there are no axes at all.
+    """
+
+    rows: int = 0
+    columns: int = 0
+
+    def joined(self, other: Shape) -> Shape:
+        return Shape(self.rows | other.rows, self.columns | other.columns)
+
+    def at(self, level: int) -> Shape:
+        """What is left of this shape for a value that changes only at `level`."""
+        return Shape(self.rows if level >= ROW else 0, self.columns if level == ELEMENT else 0)
+
+    @property
+    def level(self) -> int:
+        return ELEMENT if self.columns else ROW if self.rows else UNIFORM
+
+
+class Node:
+    """One primitive applied to earlier nodes. Equal nodes of a graph are the same object.
+
+    Leaves, with their `attribute`: const (the value), scalar (its position), load (tensor position
+    and part), column (a Shape), and the extents width and count (a Shape). A reduction's attribute
+    is the level that it leaves, ROW or UNIFORM.
+    """
+
+    __slots__ = ("attribute", "index", "inputs", "kind", "level", "op", "shape")
+
+    def __init__(
+        self, index: int, op: str, inputs: tuple[Node, ...], attribute: Any, kind: Kind, shape: Shape
+    ) -> None:
+        self.index = index
+        self.op = op
+        self.inputs = inputs
+        self.attribute = attribute
+        self.kind = kind
+        self.shape = shape
+        self.level = shape.level
+        if self.level == UNIFORM and op not in _NEVER_ON_HOST and not any(n.level for n in inputs):
+            self.level = HOST
+
+    @property
+    def constant(self) -> Any:
+        """The value of a const node. Floats are kept as text, so that -0.0 and NaN compare exactly."""
+        return float(self.attribute) if self.kind == "float" else self.attribute
+
+
+class Graph:
+    """Makes nodes, in an order in which inputs come first."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[tuple[Any, ...], Node] = {}
+
+    def add(
+        self,
+        op: str,
+        *inputs: Node,
+        attribute: Any = None,
+        kind: Kind | None = None,
+        shape: Shape | None = None,
+    ) -> Node:
+        """A node whose kind defaults to its first input's, and whose shape to its inputs' broadcast."""
+        key = (op, inputs, attribute, kind := kind or inputs[0].kind)
+        node = self._nodes.get(key)
+        if node is None:
+            if shape is None:
+                rows = columns = 0
+                for source in inputs:
+                    rows |= source.shape.rows
+                    columns |= source.shape.columns
+                shape = Shape(rows, columns)
+            node = self._nodes[key] = Node(len(self._nodes), op, inputs, attribute, kind, shape)
+        return node
+
+    def const(self, value: float, kind: Kind = "float") -> Node:
+        return self.add("const", attribute=repr(float(value)) if kind == "float" else int(value), kind=kind)
+
+    def load(self, position: int, part: int, kind: Kind, shape: Shape) -> Node:
+        return self.add("load", attribute=(position, part), kind=kind, shape=shape)
+
+    def extent(self, op: str, shape: Shape) -> Node:
+        """The length of a shape's last axis ("width"), or its number of elements ("count")."""
+        return self.add(op, attribute=shape, kind="int")
+
+    def repeats(self, extent: str, shape: Shape, domain: Shape) -> Node | None:
+        """How many times a loop over `domain` visits each value of `shape`; None if surely once.
+
+        The loop is along the last axis for the extent "width", and over everything for "count".
+        """
+        domain = domain.at(shape.level)
+        if shape == domain or (extent == "width" and shape.columns == domain.columns):
+            return None
+        return self.add("quotient", self.extent(extent, domain), self.extent(extent, shape))
+
+    def compare(self, op: str, left: Node, right: Node) -> Node:
+        return self.add(op, left, right, kind="bool")
+
+    def where(self, condition: Node, chosen: Node, otherwise: Node) -> Node:
+        return self.add("where", condition, chosen, otherwise, kind=chosen.kind)
+
+    def reduce(self, op: str, value: Node, level: int) -> Node:
+        if value.level <= level:
+            return value
+        return self.add(op, value, attribute=level, shape=value.shape.at(level))
+
+    def expand(self, value: Node, shape: Shape) -> Node:
+        shape = shape.joined(value.shape)
+        return value if shape == value.shape else self.add("expand", value, attribute=shape, shape=shape)
+
+    def convert(self, value: Node, kind: Kind) -> Node:
+        """Widen a value: bool to int or float, or int to float."""
+        if value.kind == kind:
+            return value
+        if value.op == "const":
+            return self.const(value.constant, kind)
+        if value.kind == "bool":
+            return self.where(value, self.const(1, kind), self.const(0, kind))
+        return self.add("to_float", value, kind="float")
+
+    def copy(self, node: Node, inputs: Iterable[Node]) -> Node:
+        """`node`, from any graph, over other inputs of the same shapes."""
+        return self.add(node.op, *inputs, attribute=node.attribute, kind=node.kind, shape=node.shape)
+
+
+class _Linked(Protocol):
+    index: int
+    inputs: tuple[Any, ...]
+
+
+_N = TypeVar("_N", bound=_Linked)
+
+
+def ancestors(roots: Iterable[_N], stop: Callable[[_N], bool] | None = None) -> list[_N]:
+    """The roots and all that they need, inputs first. The inputs of a `stop` node are not followed."""
+    seen = set(roots)
+    pending = list(seen)
+    while pending:
+        node = pending.pop()
+        if stop is None or not stop(node):
+            fresh = set(node.inputs) - seen
+            seen |= fresh
+            pending += fresh
+    return sorted(seen, key=lambda node: node.index)

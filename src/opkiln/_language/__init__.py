@@ -1,0 +1,1 @@
+"""The op language: annotations, traced values, and the tracer."""

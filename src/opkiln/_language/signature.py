@@ -1,0 +1,156 @@
+"""Reads an op's parameters from its function's annotations, and binds calls to them."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import types
+import typing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from opkiln import lang
+from opkiln._dtypes import Kind
+from opkiln._errors import ArgumentError, TraceError, suggest
+
+REQUIRED: Any = inspect.Parameter.empty
+MOST_STRUCTURES = 1024
+
+# The values of an op's compile-time arguments, and whether each optional one is present.
+Structure = tuple[Any, ...]
+
+_TENSOR_KINDS: dict[Any, Kind] = {
+    lang.Tensor: "float",
+    lang.InOut: "float",
+    lang.PerRow: "float",
+    lang.IntTensor: "int",
+    lang.IntPerRow: "int",
+    lang.BoolTensor: "bool",
+}
+_SCALAR_KINDS: dict[Any, Kind] = {float: "float", int: "int", lang.Flag: "bool"}
+
+
+class Parameter(NamedTuple):
+    name: str
+    role: Literal["tensor", "scalar", "option"]
+    default: Any
+    kind: Kind = "bool"
+    annotation: Any = None
+    optional: bool = False
+    choices: tuple[Any, ...] = ()
+
+    @property
+    def mutable(self) -> bool:
+        return self.annotation is lang.InOut
+
+    @property
+    def per_row(self) -> bool:
+        return self.annotation in (lang.PerRow, lang.IntPerRow)
+
+
+def _parameter(given: inspect.Parameter, annotation: Any) -> Parameter:
+    name, default = given.name, given.default
+    if name == "out":
+        raise TraceError("the argument name 'out' is reserved. Choose another")
+    if given.kind in (given.VAR_POSITIONAL, given.VAR_KEYWORD):
+        raise TraceError(f"*{name} is not allowed. Name each argument; any of them can be given a list")
+    members = [annotation]
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        members = list(typing.get_args(annotation))
+    optional = type(None) in members or default is None
+    members = [member for member in members if member is not type(None)]
+    if len(members) == 1:
+        [member] = members
+        if member is bool or typing.get_origin(member) is Literal:
+            choices = (False, True) if member is bool else typing.get_args(member)
+            if not all(isinstance(choice, str | int | float | None) for choice in choices):
+                raise TraceError(f"the choices of {name!r} must be strings, numbers, bools or None")
+            return Parameter(name, "option", default, choices=choices + (None,) * optional)
+        if member in _TENSOR_KINDS:
+            return Parameter(name, "tensor", default, _TENSOR_KINDS[member], member, optional)
+        if member in _SCALAR_KINDS:
+            return Parameter(name, "scalar", default, _SCALAR_KINDS[member], member, optional)
+    raise TraceError(
+        f"argument {name!r} needs one of these annotations: kl.Tensor, kl.InOut, kl.IntTensor, "
+        "kl.BoolTensor, kl.PerRow, kl.IntPerRow, float, int, kl.Flag, bool or Literal[...]"
+    )
+
+
+def _annotations(function: Callable[..., Any]) -> dict[str, Any]:
+    # A postponed annotation cannot see names that were imported inside an enclosing function.
+    names = {"kl": lang, "Literal": Literal, **getattr(function, "__globals__", {})}
+    try:
+        return typing.get_type_hints(function, names, include_extras=True)
+    except NameError as error:
+        raise TraceError(f"an annotation cannot be resolved: {error}. Import it at module level") from None
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        annotations = _annotations(function)
+        given = inspect.signature(function).parameters.values()
+        self.parameters = tuple(_parameter(each, annotations.get(each.name)) for each in given)
+        self.names = tuple(parameter.name for parameter in self.parameters)
+        self.defaults = tuple(parameter.default for parameter in self.parameters)
+        self.positional = sum(each.kind != each.KEYWORD_ONLY for each in given)
+        self._required = max((n + 1 for n, each in enumerate(given) if each.default is REQUIRED), default=0)
+        self.structural = self.positions(lambda each: each.role == "option" or each.optional)
+        leads = self.positions(lambda each: each.role == "tensor" and not each.optional and not each.per_row)
+        if not leads:
+            raise TraceError("an op needs at least one tensor argument that is neither optional nor per row")
+        self.lead = leads[0]  # the argument that tells which framework a call is from
+
+    def positions(self, wanted: Callable[[Parameter], bool]) -> tuple[int, ...]:
+        return tuple(position for position, parameter in enumerate(self.parameters) if wanted(parameter))
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        """One value for each parameter."""
+        count = len(args)
+        if not kwargs and self._required <= count <= self.positional:
+            return args + self.defaults[count:]
+        if count > self.positional:
+            raise ArgumentError(f"it takes {self.positional} positional arguments, but got {count}.")
+        rest = self.names[count:]
+        for name in kwargs:
+            if name not in rest:
+                if name in self.names:
+                    raise ArgumentError(f"{name!r} is given twice.")
+                raise ArgumentError(f"it has no argument {name!r}. {suggest(name, self.names)}")
+        values = list(args)
+        for position in range(count, len(self.names)):
+            values.append(kwargs.get(self.names[position], self.defaults[position]))
+            if values[-1] is REQUIRED:
+                raise ArgumentError(f"{self.names[position]!r} is missing.")
+        return tuple(values)
+
+    def apply(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
+        count = self.positional
+        return function(*values[:count], **dict(zip(self.names[count:], values[count:], strict=True)))
+
+    def structure(self, values: Sequence[Any]) -> Structure:
+        chosen = []
+        for position in self.structural:
+            parameter, value = self.parameters[position], values[position]
+            if parameter.role != "option":
+                chosen.append(value is not None)
+            elif not getattr(value, "ndim", 0) and value in parameter.choices:
+                chosen.append(parameter.choices[parameter.choices.index(value)])
+            else:
+                choices = ", ".join(map(repr, parameter.choices))
+                raise ArgumentError(f"{parameter.name!r} is {value!r}, but must be one of {choices}.")
+        return tuple(chosen)
+
+    def structures(self) -> Iterator[Structure]:
+        options = [self.parameters[position].choices or (False, True) for position in self.structural]
+        for count, structure in enumerate(itertools.product(*options)):
+            if count == MOST_STRUCTURES:
+                raise TraceError(
+                    f"its bool, Literal and optional arguments have more than {MOST_STRUCTURES} "
+                    "combinations. Annotate some as kl.Flag, which is a run-time value"
+                )
+            yield structure
+
+    def present(self, structure: Structure, role: str) -> tuple[int, ...]:
+        """The positions of the tensors, or of the scalars, that a call with this structure has."""
+        chosen = dict(zip(self.structural, structure, strict=True))
+        return tuple(n for n, each in enumerate(self.parameters) if each.role == role and chosen.get(n, True))

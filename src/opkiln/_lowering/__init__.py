@@ -1,0 +1,1 @@
+"""Turns a program and its dtypes into loops of typed instructions, which any backend can print."""

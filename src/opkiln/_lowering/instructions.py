@@ -1,0 +1,237 @@
+"""Machine-typed instructions, made from graph nodes once the dtypes are known."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from opkiln._dtypes import INTEGER_RANGES, KINDS
+from opkiln._graph.buffers import Buffer
+from opkiln._graph.nodes import COMPARISONS, HOST, REDUCTIONS, ROW, UNIFORM, Node, Shape, ancestors
+from opkiln._graph.program import Program, resolve_dtype
+from opkiln._lowering.ranges import INT32, MOST_COLUMNS, Range, fits, value_range
+
+# On the host, values are f64, i64 or bool. Elsewhere they are f32, i32, i64 or bool.
+Type = Literal["f64", "f32", "i64", "i32", "bool"]
+
+
+class Instruction:
+    """One value of a kernel.
+
+    `depth` counts the row reductions that must finish before it, each of which is a loop over the row.
+    `stage` counts the whole-tensor reductions, each of which is a launch.
+    """
+
+    __slots__ = ("attribute", "depth", "index", "inputs", "level", "op", "stage", "type")
+
+    def __init__(
+        self, index: int, op: str, inputs: tuple[Instruction, ...], attribute: Any, type: Type, level: int
+    ) -> None:
+        self.index = index
+        self.op = op
+        self.inputs = inputs
+        self.attribute = attribute
+        self.type = type
+        self.level = level
+        self.depth: int = max((source.depth for source in inputs), default=0)
+        self.stage: int = max((source.stage for source in inputs), default=0)
+        if self.is_total:
+            self.depth, self.stage = 0, self.stage + 1
+        elif op in REDUCTIONS:
+            self.depth += 1
+
+    @property
+    def name(self) -> str:
+        return f"v{self.index}"
+
+    @property
+    def is_total(self) -> bool:
+        return self.op in REDUCTIONS and self.level == UNIFORM
+
+
+class Translator:
+    """Translates the nodes of one program, for one list of buffers.
+
+    Attributes change meaning on the way: a load has (operand, lane), a reduction the level of the
+    loop that it runs in, an extent its position in `extents`, and a require its place in `messages`.
+    """
+
+    def __init__(self, program: Program, buffers: Sequence[Buffer], use_saved: bool) -> None:
+        self._program = program
+        self._buffers = buffers
+        self._dtypes = [buffer.dtype for buffer in buffers]
+        self._made: dict[tuple[Any, ...], Instruction] = {}
+        self._translated: dict[Node, Instruction] = {}
+        self._ranges: dict[Instruction, Range] = {}
+        self.extents: list[tuple[str, Shape]] = []
+        self.messages: list[str] = []
+        self._saved: dict[Node, int] = {}
+        if use_saved:
+            positions = [position for position, buffer in enumerate(buffers) if buffer.role == "saved"]
+            self._saved = dict(zip(program.saved, positions, strict=True))
+
+    def operand(self, position: int, part: int) -> tuple[int, int]:
+        """The operand that holds a part of a buffer, and the lane of that part if they interleave."""
+        first = sum(buffer.operands for buffer in self._buffers[:position])
+        return (first, part) if self._buffers[position].form.paired else (first + part, 0)
+
+    def stored(self, node: Node, position: int) -> Instruction:
+        """`node`, in the type from which the buffer at `position` is written."""
+        dtype = self._dtypes[position]
+        value = self._value(node)
+        if self._buffers[position].role == "gradient":
+            value = self._per_visit(value, "count", node.shape, "mul")
+        if value.op == "narrow" and value.attribute == dtype:  # the store rounds anyway
+            value = value.inputs[0]
+        return self._as(value, storage_type(dtype))
+
+    def _value(self, root: Node) -> Instruction:
+        for node in ancestors([root], lambda node: node in self._translated or node in self._saved):
+            if node not in self._translated:
+                self._translated[node] = self._translate(node)
+        return self._translated[root]
+
+    def _make(
+        self, op: str, type: Type, *inputs: Instruction, attribute: Any = None, level: int | None = None
+    ) -> Instruction:
+        if level is None:
+            level = max((source.level for source in inputs), default=HOST)
+        key = (op, type, inputs, attribute, level)
+        if key not in self._made:
+            self._made[key] = Instruction(len(self._made), op, inputs, attribute, type, level)
+        return self._made[key]
+
+    def _range(self, value: Instruction) -> Range:
+        return self._ranges.get(value, INT32 if value.type == "i32" else INTEGER_RANGES["int64"])
+
+    def _ranged(self, value: Instruction, bounds: Range) -> Instruction:
+        self._ranges[value] = bounds
+        return value
+
+    def _as(self, value: Instruction, type: Type) -> Instruction:
+        """`value` on the device, in `type`."""
+        if value.level == HOST:
+            return self._make("splat", type, value, level=UNIFORM)
+        return value if value.type == type else self._make("convert", type, value)
+
+    def _load(self, position: int, part: int, level: int) -> Instruction:
+        dtype = self._dtypes[position]
+        load = self._make("load", storage_type(dtype), attribute=self.operand(position, part), level=level)
+        return self._ranged(load, INTEGER_RANGES[dtype]) if dtype in INTEGER_RANGES else load
+
+    def _translate(self, node: Node) -> Instruction:
+        if node in self._saved:
+            return self._load(self._saved[node], 0, node.level)
+        inputs = [self._translated[source] for source in node.inputs]
+        if node.op in REDUCTIONS:
+            return self._reduction(node, inputs[0])
+        match node.op:
+            case "load":
+                return self._load(node.attribute[0], node.attribute[1], node.level)
+            case "const":
+                const = self._make("const", _HOST_TYPES[node.kind], attribute=node.attribute)
+                return self._ranged(const, (node.constant,) * 2) if node.kind == "int" else const
+            case "scalar":
+                return self._make("scalar", _HOST_TYPES[node.kind], attribute=node.attribute)
+            case "width" | "count":
+                if (node.op, node.attribute) not in self.extents:
+                    self.extents.append((node.op, node.attribute))
+                return self._make("extent", "i64", attribute=self.extents.index((node.op, node.attribute)))
+            case "column":
+                return self._column(node)
+            case "expand" | "stop_gradient":
+                return inputs[0]
+            case "cast":
+                return self._cast(inputs[0], resolve_dtype(node.attribute, self._dtypes))
+            case "require":
+                if node.attribute not in self.messages:
+                    self.messages.append(node.attribute)
+                value, condition = self._as(inputs[0], "f32"), self._as(inputs[1], "bool")
+                return self._make(
+                    "require", "f32", value, condition, attribute=self.messages.index(node.attribute)
+                )
+        return self._elementwise(node.op, node.kind, inputs)
+
+    def _elementwise(self, op: str, kind: str, inputs: list[Instruction]) -> Instruction:
+        bounds = None
+        data = inputs[1:] if op == "where" else inputs
+        if kind == "int":
+            bounds = value_range(op, [self._range(value) for value in data])
+        if all(value.level == HOST for value in inputs):
+            result = self._make(op, _HOST_TYPES[kind], *inputs)
+            return self._ranged(result, bounds) if bounds else result
+        work: Type = "bool" if data[0].type == "bool" else "f32"
+        if data[0].type in ("i32", "i64"):
+            if op in COMPARISONS:
+                data = [self._comparable(data[0], data[1]), self._comparable(data[1], data[0])]
+            every = [self._range(value) for value in data] + ([bounds] if bounds else [])
+            shifts_far = op.startswith("shift") and self._range(data[1])[1] > 31
+            work = "i32" if all(map(fits, every)) and not shifts_far else "i64"
+        operands = [self._as(value, work) for value in data]
+        if op == "where":
+            operands.insert(0, self._as(inputs[0], "bool"))
+        result = self._make(op, "bool" if kind == "bool" else "f32" if kind == "float" else work, *operands)
+        return self._ranged(result, bounds) if bounds else result
+
+    def _comparable(self, value: Instruction, other: Instruction) -> Instruction:
+        """A row's 64-bit label, saturated so that a whole row can be compared with it in 32 bits."""
+        low, high = self._range(other)
+        if fits(self._range(value)) or value.level >= other.level or not INT32[0] < low <= high < INT32[1]:
+            return value
+        for op, bound in (("maximum", INT32[0]), ("minimum", INT32[1])):
+            const = self._ranged(self._make("const", "i64", attribute=bound), (bound, bound))
+            value = self._elementwise(op, "int", [value, const])
+        return value
+
+    def _column(self, node: Node) -> Instruction:
+        column = self._ranged(self._make("column", "i32", level=node.level), (0, MOST_COLUMNS - 1))
+        if node.shape.columns == self._program.domain.columns:
+            return column
+        # Its tensor may have a last axis of length 1, where every index is 0.
+        graph = self._program.graph
+        last = self._value(graph.add("sub", graph.extent("width", node.shape), graph.const(1, "int")))
+        return self._elementwise("minimum", "int", [column, self._ranged(last, (0, MOST_COLUMNS - 1))])
+
+    def _cast(self, value: Instruction, dtype: str) -> Instruction:
+        from_float = value.type in ("f32", "f64")
+        if KINDS[dtype] == "float":
+            value = self._as(value, "f32")
+            return value if dtype == "float32" else self._make("narrow", "f32", value, attribute=dtype)
+        if from_float:
+            result = self._make("saturate", storage_type(dtype), self._as(value, "f32"), attribute=dtype)
+        elif dtype in ("int32", "int64"):
+            return self._as(value, storage_type(dtype))
+        else:
+            result = self._make("narrow", "i32", self._as(value, "i32"), attribute=dtype)
+        return self._ranged(result, INTEGER_RANGES[dtype])
+
+    def _reduction(self, node: Node, value: Instruction) -> Instruction:
+        source = node.inputs[0]
+        type: Type = "f32" if node.kind == "float" else "i64"
+        reduced = self._make(node.op, type, self._as(value, type), attribute=source.level, level=node.level)
+        if node.op != "sum":
+            return reduced
+        extent = "width" if node.level == ROW else "count"
+        return self._per_visit(reduced, extent, source.shape, "div" if node.kind == "float" else "quotient")
+
+    def _per_visit(self, value: Instruction, extent: str, shape: Shape, op: str) -> Instruction:
+        """Undo the repetition that comes from looping over a domain larger than `shape`."""
+        graph = self._program.graph
+        visits = graph.repeats(extent, shape, self._program.domain)
+        if visits is None:
+            return value
+        if op == "quotient":
+            return self._elementwise(op, "int", [value, self._value(visits)])
+        visits = graph.convert(visits, "float")
+        factor = graph.add("div", graph.const(1), visits) if op == "mul" else visits
+        return self._elementwise(op, "float", [value, self._value(factor)])
+
+
+_HOST_TYPES: dict[str, Type] = {"float": "f64", "int": "i64", "bool": "bool"}
+
+
+def storage_type(dtype: str) -> Type:
+    """The type that a dtype is loaded into and stored from."""
+    if KINDS[dtype] == "int":
+        return "i64" if dtype == "int64" else "i32"
+    return "f32" if KINDS[dtype] == "float" else "bool"

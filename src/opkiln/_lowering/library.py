@@ -1,0 +1,40 @@
+"""All the routines of one library, and the description of them that its manifest stores."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from opkiln._graph import autodiff
+from opkiln._graph.buffers import Direction
+from opkiln._language.definition import Definition, Variant
+from opkiln._lowering.schedule import Routine, schedule
+
+
+class Export(NamedTuple):
+    symbol: str
+    title: str
+    routine: Routine
+
+
+class LibrarySource(NamedTuple):
+    routines: list[Export]
+    manifest: dict[str, Any]
+
+
+def lower(definition: Definition, variants: Sequence[Variant]) -> LibrarySource:
+    source = LibrarySource([], {})
+    for number, variant in enumerate(variants):
+        program, name = definition.program(variant.structure), definition.describe(variant)
+        directions: list[Direction] = ["forward", "backward"] if program.differentiable else ["forward"]
+        for direction in directions:
+            routine = schedule(program, variant.dtypes, direction)
+            symbol = f"okl_{direction}{number}"
+            source.routines.append(Export(symbol, f"{definition.name}, {direction}: {name}", routine))
+            reads = autodiff.backward(program).reads if direction == "backward" else {}
+            source.manifest.setdefault(name, {})[direction] = {
+                "symbol": symbol,
+                "extents": [[op, *shape] for op, shape in routine.extents],
+                "has_rows": routine.has_rows,
+                "has_columns": routine.has_columns,
+                "gradient_reads": [[position, sorted(loads)] for position, loads in reads.items()],
+            }
+    return source

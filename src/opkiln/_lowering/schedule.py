@@ -1,0 +1,175 @@
+"""Arranges instructions into kernels and loops.
+
+A routine is one direction of one variant. It has a kernel for each round of whole-tensor reductions.
+A kernel visits every row, and loops over it once for each round of row reductions, then once to store.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from opkiln._graph import autodiff
+from opkiln._graph.buffers import Buffer, Direction, buffers
+from opkiln._graph.nodes import ELEMENT, HOST, REDUCTIONS, ROW, UNIFORM, Shape, ancestors
+from opkiln._graph.program import Program
+from opkiln._lowering.instructions import Instruction, Translator
+
+# Worth keeping in a row buffer for a later loop, instead of computing it again.
+_COSTLY = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos", "pow"})
+
+
+class Operand(NamedTuple):
+    """A strided view that kernels read or write."""
+
+    position: int  # of its buffer
+    buffer: Buffer
+
+    @property
+    def level(self) -> int:
+        return self.buffer.form.shape.level
+
+    @property
+    def lanes(self) -> int:
+        return 2 if self.buffer.form.paired else 1
+
+
+class Store(NamedTuple):
+    operand: int
+    values: tuple[Instruction, ...]  # one for each lane
+
+
+class Loop(NamedTuple):
+    """One pass over a row, and the row's values that it makes known."""
+
+    reloads: list[Instruction]  # values that an earlier loop kept
+    body: list[Instruction]
+    keeps: list[Instruction]
+    reductions: list[Instruction]
+    stores: list[Store]
+    after: list[Instruction]
+
+
+class Kernel(NamedTuple):
+    level: int  # UNIFORM for a kernel that runs once, whatever the shapes
+    host: list[Instruction]
+    uniform: list[Instruction]
+    before: list[Instruction]  # a row's values that need no loop
+    loops: list[Loop]
+    row_totals: list[Instruction]  # whole-tensor reductions of one value per row
+    stores: list[Store]  # one value per row, or per call
+    totals: list[Instruction]  # every whole-tensor reduction that it computes
+    kept: list[Instruction]
+    reads: frozenset[int]
+    writes: frozenset[int]
+
+
+class Routine(NamedTuple):
+    buffers: list[Buffer]
+    operands: list[Operand]
+    scalars: int
+    kernels: list[Kernel]
+    totals: list[Instruction]
+    extents: list[tuple[str, Shape]]
+    messages: list[str]
+    has_rows: bool  # some value is per row, so a row is never cut
+    has_columns: bool  # the column index is used
+
+
+def schedule(program: Program, dtypes: Sequence[str], direction: Direction) -> Routine:
+    passed = buffers(program, dtypes, direction)
+    translator = Translator(program, passed, use_saved=direction == "backward")
+    operands = [Operand(n, buffer) for n, buffer in enumerate(passed) for _ in range(buffer.operands)]
+    if direction == "forward":
+        outputs = [result.values for result in program.results] + [(node,) for node in program.saved]
+    else:
+        outputs = list(autodiff.backward(program).gradients.values())
+    written = dict(enumerate(outputs, len(passed) - len(outputs))) | program.updates
+
+    stores = []
+    for position, nodes in written.items():
+        values = tuple(translator.stored(node, position) for node in nodes)
+        groups = [values] if passed[position].form.paired else [(value,) for value in values]
+        stores += [Store(translator.operand(position, part)[0], group) for part, group in enumerate(groups)]
+
+    everything = ancestors(_values(stores))
+    totals = [each for each in everything if each.is_total]
+    per_call = [store for store in stores if operands[store.operand].level == UNIFORM]
+    looped = [store for store in stores if store not in per_call]
+    last = max([value.stage for value in _values(looped)] + [total.stage - 1 for total in totals], default=-1)
+
+    def stage_of(store: Store) -> int:
+        # An in-place write waits for the last kernel, as the earlier ones need the old values.
+        in_place = operands[store.operand].buffer.role == "input"
+        return last if in_place else max(value.stage for value in store.values)
+
+    kernels = [
+        _kernel(
+            ELEMENT,
+            [store for store in looped if stage_of(store) == stage],
+            [total for total in totals if total.stage == stage + 1],
+            operands,
+        )
+        for stage in range(last + 1)
+    ]
+    if per_call:
+        kernels.append(_kernel(UNIFORM, per_call, [], operands))
+    has_rows = any(ROW in (each.level, each.is_total and each.attribute) for each in everything)
+    has_rows |= any(operands[store.operand].level == ROW for store in stores)
+    has_columns = any(each.op == "column" for each in everything)
+    return Routine(
+        passed,
+        operands,
+        len(program.scalars),
+        kernels,
+        totals,
+        translator.extents,
+        translator.messages,
+        has_rows,
+        has_columns,
+    )
+
+
+def _values(stores: Iterable[Store]) -> list[Instruction]:
+    return [value for store in stores for value in store.values]
+
+
+def _kernel(level: int, stores: list[Store], totals: list[Instruction], operands: list[Operand]) -> Kernel:
+    needed = ancestors(_values(stores) + [total.inputs[0] for total in totals], lambda each: each.is_total)
+    rows = [each for each in needed if each.level == ROW]
+    depth = max((each.depth for each in rows), default=0)
+    reductions = [
+        [each for each in rows if each.op in REDUCTIONS and each.depth == n + 1] for n in range(depth)
+    ]
+    reductions.append([total for total in totals if total.attribute == ELEMENT])
+    element_stores = [store for store in stores if operands[store.operand].level == ELEMENT]
+
+    loops: list[Loop] = []
+    kept: list[Instruction] = []
+    costly: dict[Instruction, Loop] = {}  # each with the loop that first computes it
+    for number, folded in enumerate(reductions):
+        stored = element_stores if number == depth else []
+        if not folded and not stored:
+            continue
+        roots = [reduction.inputs[0] for reduction in folded] + _values(stored)
+        reached = ancestors(roots, lambda each: each.level < ELEMENT or each in costly)
+        reloads = [each for each in reached if each in costly]
+        body = [each for each in reached if each.level == ELEMENT and each not in costly]
+        after = [each for each in rows if each.depth == number + 1 and each.op not in REDUCTIONS]
+        loops.append(Loop(reloads, body, [], folded, stored, after))
+        for each in reloads:
+            if each not in kept:
+                kept.append(each)
+                costly[each].keeps.append(each)
+        costly.update((each, loops[-1]) for each in body if each.op in _COSTLY)
+    return Kernel(
+        level,
+        host=[each for each in needed if each.level == HOST],
+        uniform=[each for each in needed if each.level == UNIFORM],
+        before=[each for each in rows if each.depth == 0],
+        loops=loops,
+        row_totals=[total for total in totals if total.attribute == ROW],
+        stores=[store for store in stores if store not in element_stores],
+        totals=totals,
+        kept=kept,
+        reads=frozenset(each.attribute[0] for each in needed if each.op == "load"),
+        writes=frozenset(store.operand for store in stores),
+    )

@@ -1,0 +1,194 @@
+"""`opkiln.op` and `opkiln.composite`, and the callables that they make."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from opkiln._errors import TraceError
+from opkiln._language.definition import Definition
+from opkiln._runtime.dispatch import Dispatcher
+
+if TYPE_CHECKING:
+    from opkiln._builder import OpBuilder
+    from opkiln._runtime.library import Library
+
+Interceptor = Callable[["Op", tuple[Any, ...], dict[str, Any]], Any]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_interceptor: ContextVar[Interceptor | None] = ContextVar("opkiln_interceptor", default=None)
+# torch.compile can pass only constants to a function that it runs while it traces.
+ops_by_token: weakref.WeakValueDictionary[str, Op] = weakref.WeakValueDictionary()
+
+
+def intercepted(
+    interceptor: Interceptor | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call `function`, with each op call inside it going to `interceptor` instead."""
+    token = _interceptor.set(interceptor)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _interceptor.reset(token)
+
+
+class OpLike(ABC):
+    """What an op and a composite of ops have in common."""
+
+    __name__: str
+    __qualname__: str
+    _ops: tuple[Op, ...]
+
+    @abstractmethod
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def reference(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Evaluate in float64, with no kernel. Nothing is assigned: new InOut values follow the results."""
+        from opkiln._inspection import reference
+
+        return intercepted(reference, self, *args, **kwargs)
+
+    @abstractmethod
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        """Which route this call takes, and why. It builds no kernel and assigns nothing."""
+
+    def _pinned(self, builder: OpBuilder) -> Callable[..., Any]:
+        dispatchers = {op: Dispatcher(op, builder) for op in self._ops}
+
+        def through_builder(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return dispatchers.get(op, op._dispatcher).call(args, kwargs)
+
+        @functools.wraps(self, updated=())
+        def loaded(*args: Any, **kwargs: Any) -> Any:
+            return intercepted(through_builder, self, *args, **kwargs)
+
+        return loaded
+
+    def __repr__(self) -> str:
+        return f"<opkiln op {self.__name__}>"
+
+    def __deepcopy__(self, memo: object) -> OpLike:
+        return self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        if getattr(sys.modules.get(self.__module__), self.__qualname__, None) is self:
+            return self.__qualname__
+        return self._by_value()
+
+    @abstractmethod
+    def _by_value(self) -> tuple[Any, ...]: ...
+
+
+class Op(OpLike):
+    """A fused op. Make one with `@opkiln.op`."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        weights: Sequence[str] | None = None,
+        standard: Sequence[Mapping[str, Any]] | None = None,
+        gradient: Callable[..., Any] | None = None,
+    ) -> None:
+        if not hasattr(function, "__code__"):
+            raise TraceError(f"@opkiln.op needs a Python function, not {function!r}.")
+        functools.update_wrapper(self, function, updated=())
+        self._ops = (self,)
+        self._define(Definition(function, gradient, weights, standard))
+
+    def _define(self, definition: Definition) -> None:
+        self._definition = definition
+        self._libraries: dict[tuple[Any, ...], Library] = {}
+        self._dispatcher = Dispatcher(self)
+        self._token = os.urandom(8).hex()
+        ops_by_token[self._token] = self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling():
+            from opkiln._adapters.torch import operators
+
+            return operators.call(self, self._definition.signature.bind(args, kwargs))
+        interceptor = _interceptor.get()
+        if interceptor is not None:
+            return intercepted(None, interceptor, self, args, kwargs)
+        return self._dispatcher.call(args, kwargs)
+
+    def gradient(self, function: _Function) -> _Function:
+        """Decorates a hand-written gradient, which replaces the derived one.
+
+        It takes the result's cotangent, the result, and then by name any of the op's arguments. It
+        returns a value, or None, for each floating-point tensor argument.
+        """
+        old = self._definition
+        self._define(Definition(old.function, function, old.weights, old.standard))
+        return function
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        from opkiln._inspection import explain
+
+        return explain(self, args, kwargs)
+
+    def _by_value(self) -> tuple[Any, ...]:
+        definition = self._definition
+        return Op, (definition.function, definition.weights, definition.standard, definition.gradient)
+
+
+class Composite(OpLike):
+    """A plain function around ops, which builders, `reference`, `explain` and `check` see through."""
+
+    def __init__(self, function: Callable[..., Any], ops: Sequence[OpLike]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._ops = tuple(dict.fromkeys(inner for each in ops for inner in each._ops))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        from opkiln._inspection import explain_composite
+
+        return explain_composite(self, args, kwargs)
+
+    def _by_value(self) -> tuple[Any, ...]:
+        return Composite, (self._function, self._ops)
+
+
+@overload
+def op(function: Callable[..., Any], /) -> Op: ...
+
+
+@overload
+def op(
+    *, weights: Sequence[str] | None = None, standard: Sequence[Mapping[str, Any]] | None = None
+) -> Callable[[Callable[..., Any]], Op]: ...
+
+
+def op(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    weights: Sequence[str] | None = None,
+    standard: Sequence[Mapping[str, Any]] | None = None,
+) -> Any:
+    """Turn a function in the op language into a fused op.
+
+    The options choose the standard variants, which are built together. `weights` names the arguments
+    that may stay float32 beside 16-bit data. Each mapping in `standard` gives a value to some
+    compile-time arguments, or a dtype (or None, for absent) to some tensors.
+    """
+    if function is None:
+        return lambda function: Op(function, weights, standard)
+    return Op(function, weights, standard)
+
+
+def composite(*ops: OpLike) -> Callable[[Callable[..., Any]], Composite]:
+    """Decorates a function that calls these ops, with whatever reshaping or checking they need."""
+    if not ops or not all(isinstance(each, OpLike) for each in ops):
+        raise TraceError("opkiln.composite takes the ops that its function calls: @opkiln.composite(my_op).")
+    return lambda function: Composite(function, ops)

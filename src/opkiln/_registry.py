@@ -1,0 +1,66 @@
+"""Finds ops, backends and framework adapters by entry point: opkiln's own like anyone else's."""
+
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+from opkiln import _settings
+from opkiln._errors import OpkilnError, SettingError, UnknownNameError, suggest
+
+OPS = "opkiln.ops"
+BACKENDS = "opkiln.backends"
+ADAPTERS = "opkiln.adapters"
+
+# Naming one of these is no spelling mistake, even where no backend for it is installed.
+_CHIPS = ("cpu", "cuda", "rocm", "xpu", "npu", "sdaa", "mlu")
+_ALIASES = {"ascend": "npu"}
+
+
+@cache
+def _own() -> dict[tuple[str, str], metadata.EntryPoint]:
+    try:
+        return {(point.group, point.name): point for point in metadata.distribution("opkiln").entry_points}
+    except metadata.PackageNotFoundError:
+        raise OpkilnError(
+            "opkiln finds its parts through its package metadata: install it with pip."
+        ) from None
+
+
+def _all(group: str) -> dict[str, metadata.EntryPoint]:
+    return {point.name: point for point in metadata.entry_points(group=group)}
+
+
+def names(group: str) -> list[str]:
+    return sorted(_all(group))
+
+
+def load(group: str, name: str) -> Any | None:
+    # Scanning every installed package takes longer than loading an op, so ours is looked at first.
+    point = _own().get((group, name)) or _all(group).get(name)
+    if point is None:
+        return None
+    try:
+        return point.load()
+    except (ImportError, AttributeError) as error:
+        raise OpkilnError(f"the plug-in {name!r} ({point.value}) cannot be loaded: {error}") from error
+
+
+def catalogue_op(name: str) -> Any:
+    op = load(OPS, name)
+    if op is None:
+        raise UnknownNameError(f"there is no op named {name!r}. {suggest(name, names(OPS))}")
+    return op
+
+
+def backend_name(given: str | None) -> str:
+    """The usual spelling of a backend's name; for None, this machine's default."""
+    variable = None
+    if given is None:
+        variable, given = _settings.backend() or (None, "cpu")
+    name = _ALIASES.get(given.lower(), given.lower())
+    if name in _CHIPS or name in names(BACKENDS):
+        return name
+    advice = suggest(name, {*_CHIPS, *_ALIASES, *names(BACKENDS)})
+    if variable:
+        raise SettingError(f"{variable}={given!r} names no backend. {advice}")
+    raise UnknownNameError(f"there is no backend named {given!r}. {advice}")

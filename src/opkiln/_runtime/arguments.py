@@ -1,0 +1,126 @@
+"""Checks one call's arguments against its op, before anything is built or written."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from operator import itemgetter
+from typing import Any
+
+from opkiln._adapters import Adapter, TensorInfo
+from opkiln._dtypes import INTEGER_RANGES, KINDS, Kind
+from opkiln._errors import ArgumentError
+from opkiln._graph.buffers import Buffer, buffers
+from opkiln._graph.shapes import Shapes
+from opkiln._language.definition import Definition, Variant
+
+_TENSOR_WORDS = {"float": "a floating-point", "int": "a signed integer or uint8", "bool": "a bool"}
+_SCALAR_WORDS = {"float": "a number", "int": "an integer", "bool": "a bool"}
+_SCALAR_TYPES: dict[Kind, Callable[[Any], float]] = {"float": float, "int": int, "bool": bool}
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """A quick function that takes the items at these positions."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
+def type_name(value: object) -> str:
+    return (
+        "None"
+        if value is None
+        else f"a {type(value).__module__}.{type(value).__name__}".replace("builtins.", "")
+    )
+
+
+def check_scalar(value: Any, kind: Kind, label: str, adapter: Adapter) -> None:
+    if adapter.owns(value):
+        info = adapter.describe(value, label)
+        if info.sizes or (kind != "float" and KINDS.get(info.dtype) == "float"):
+            raise ArgumentError(
+                f"{label} must be {_SCALAR_WORDS[kind]}, or a tensor of one with no axes, "
+                f"not a {info.dtype} tensor of shape {info.sizes}."
+            )
+        if info.needs_gradient:
+            raise ArgumentError(
+                f"{label} needs a gradient, which a scalar argument never gets. "
+                "Annotate it as kl.Tensor, or pass it detached."
+            )
+        return
+    is_numpy_bool = getattr(value, "dtype", None) == "bool" and not hasattr(value, "__len__")
+    if not isinstance(value, numbers.Real if kind == "float" else numbers.Integral) and not is_numpy_bool:
+        raise ArgumentError(f"{label} must be {_SCALAR_WORDS[kind]}, not {type_name(value)}.")
+    low, high = INTEGER_RANGES["int64"] if kind == "int" else (-(10**308), 10**308)
+    if isinstance(value, numbers.Integral) and not low <= int(value) <= high:
+        raise ArgumentError(f"{label} is too large for 64 bits.")
+
+
+class Arguments:
+    """What is known of a call from its arguments' types, dtypes, shapes and devices. It holds no tensor."""
+
+    def __init__(self, definition: Definition, adapter: Adapter, values: Sequence[Any]) -> None:
+        self.definition = definition
+        self.adapter = adapter
+        signature = definition.signature
+        structure = signature.structure(values)
+        self.program = program = definition.program(structure)
+        self.tensor_positions = signature.present(structure, "tensor")
+        self.scalar_positions = signature.present(structure, "scalar")
+        self.tensors = picker(self.tensor_positions)
+        self.scalars = picker(self.scalar_positions)
+        self.labels = [repr(tensor.name) for tensor in program.inputs]
+        self.infos = [self._describe(n, value) for n, value in enumerate(self.tensors(values))]
+        self.device = self.infos[self.tensor_positions.index(signature.lead)].device
+        for label, info in zip(self.labels, self.infos, strict=True):
+            if info.device != self.device:
+                lead = signature.names[signature.lead]
+                raise ArgumentError(
+                    f"{label} is on {info.device}, but {lead!r} is on {self.device}. Move one."
+                )
+        self.check_scalars(values)
+        self.shapes = Shapes(program, [info.sizes for info in self.infos], self.labels)
+        self.variant = Variant(structure, tuple(info.dtype for info in self.infos))
+        self.needs_gradient = self._needs_gradient()
+
+    def _describe(self, position: int, value: Any) -> TensorInfo:
+        label, tensor = self.labels[position], self.program.inputs[position]
+        if not self.adapter.owns(value):
+            raise ArgumentError(f"{label} must be a {self.adapter.tensor_name}, not {type_name(value)}.")
+        info = self.adapter.describe(value, label)
+        if KINDS.get(info.dtype) != tensor.kind:
+            raise ArgumentError(
+                f"{label} has dtype {info.dtype}, but needs {_TENSOR_WORDS[tensor.kind]} dtype."
+            )
+        if tensor.mutable and info.read_only:
+            raise ArgumentError(f"{label} is written in place, but {info.read_only}.")
+        return info
+
+    def check_scalars(self, values: Sequence[Any]) -> None:
+        for position, kind in zip(self.scalar_positions, self.program.scalars, strict=True):
+            check_scalar(
+                values[position], kind, repr(self.definition.signature.names[position]), self.adapter
+            )
+
+    def _needs_gradient(self) -> bool:
+        needing = [label for label, info in zip(self.labels, self.infos, strict=True) if info.needs_gradient]
+        if needing and self.program.updates:
+            raise ArgumentError(
+                f"{needing[0]} needs a gradient, but an op that writes in place has none. "
+                "Call it under torch.no_grad(), or pass the tensor detached."
+            )
+        return bool(needing) and self.program.differentiable
+
+    def numbers(self, scalars: Sequence[Any]) -> list[float]:
+        return [_SCALAR_TYPES[kind](value) for kind, value in zip(self.program.scalars, scalars, strict=True)]
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        return buffers(self.program, self.variant.dtypes, "forward")
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.shapes.domain
+
+    def returned(self, results: Sequence[Any]) -> Any:
+        """The results, as the op's function returns them."""
+        return tuple(results) if self.program.returns_tuple else results[0] if results else None

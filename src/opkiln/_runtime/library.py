@@ -1,0 +1,75 @@
+"""A loaded library's functions, and the context (templates/abi.h) that they are called with."""
+
+import ctypes
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from opkiln._build import cache
+from opkiln._build.obtain import obtain
+from opkiln._build.plan import Recipe
+from opkiln._errors import BuildError
+from opkiln._graph.buffers import Direction
+from opkiln._graph.nodes import Shape
+
+NEEDS_WORKSPACE, BAD_CALL, BAD_DATA = 1, 2, 3
+
+
+class Context(ctypes.Structure):
+    _fields_ = (
+        ("size", ctypes.c_int64),
+        ("device", ctypes.c_int64),
+        ("stream", ctypes.c_void_p),
+        ("parallel", ctypes.c_void_p),
+        ("threads", ctypes.c_int64),
+        ("workspace", ctypes.c_void_p),
+        ("workspace_size", ctypes.c_int64),
+        ("workspace_needed", ctypes.c_int64),
+        ("error", ctypes.c_char_p),
+        ("error_size", ctypes.c_int64),
+    )
+
+
+class Function(NamedTuple):
+    """An exported okl_function, with what its manifest says about calling it."""
+
+    call: Any
+    extents: list[tuple[str, Shape]]
+    has_rows: bool
+    has_columns: bool
+    gradient_reads: dict[int, frozenset[int]]
+
+
+class Launcher(ABC):
+    """Calls functions for one framework on one device."""
+
+    @abstractmethod
+    def launch(self, call: Any, count: Any, items: Any) -> None:
+        """Run `count` (a c_int64) items, given as bytes or a ctypes pointer."""
+
+    def prepare_output(self, address: int, size: int) -> None:  # noqa: B027
+        """Hears of a large new tensor before it is written."""
+
+
+class Library:
+    def __init__(self, recipe: Recipe, verbose: bool = False) -> None:
+        while True:
+            self.entry = obtain(recipe, verbose)
+            try:
+                self.handle = ctypes.CDLL(str(self.entry.library))
+                return
+            except OSError as error:
+                if cache.read(self.entry.folder):  # otherwise it was pruned just now, and can be built again
+                    raise BuildError(
+                        f"{recipe.title} was built, but cannot be loaded: {error}. If its folder forbids "
+                        "running programs, set OPKILN_CACHE_DIR; else run `opkiln cache clear`."
+                    ) from error
+
+    def function(self, variant: str, direction: Direction) -> Function:
+        export = self.entry.manifest["exports"][variant][direction]
+        return Function(
+            getattr(self.handle, export["symbol"]),
+            [(op, Shape(rows, columns)) for op, rows, columns in export["extents"]],
+            export["has_rows"],
+            export["has_columns"],
+            {position: frozenset(reads) for position, reads in export["gradient_reads"]},
+        )

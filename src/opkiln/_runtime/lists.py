@@ -1,0 +1,161 @@
+"""Calls with lists: they zip into items, and all items that share a kernel go in one launch."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opkiln._adapters import Adapter
+from opkiln._errors import ArgumentError
+from opkiln._language.signature import Signature
+from opkiln._runtime.arguments import check_scalar
+from opkiln._runtime.calls import Call
+from opkiln._runtime.kernel_call import SUSPECT_BELOW, KernelCall
+from opkiln._runtime.overlap import OverlapCheck
+
+_PLAIN_SCALARS = {"float": {float}, "int": {bool}, "bool": {bool}}
+
+
+class Zipped:
+    """A call's values, of which those at `listed` are lists of one length."""
+
+    def __init__(self, signature: Signature, values: Sequence[Any], listed: tuple[int, ...]) -> None:
+        self.values = values
+        self.listed = listed
+        self._names = names = signature.names
+        self.count = len(values[listed[0]])
+        for position in listed:
+            if len(values[position]) != self.count:
+                raise ArgumentError(
+                    f"{names[position]!r} has {len(values[position])} entries, but {names[listed[0]]!r} has "
+                    f"{self.count}. Lists in one call must have the same length."
+                )
+
+    def item(self, number: int) -> list[Any]:
+        values = list(self.values)
+        for position in self.listed:
+            values[position] = values[position][number]
+            if values[position] is None:
+                raise ArgumentError(f"{self._names[position]!r} holds None.")
+        return values
+
+    def column(self, position: int) -> Sequence[Any]:
+        value = self.values[position]
+        return value if position in self.listed else [value] * self.count
+
+    def given(self, positions: Sequence[int]) -> list[Any]:
+        """The values at these positions in one list, with a shared one only once."""
+        values = self.values
+        return list(
+            chain.from_iterable(values[n] if n in self.listed else values[n : n + 1] for n in positions)
+        )
+
+
+class _Launch(NamedTuple):
+    call: KernelCall  # any of its items: they share function and launcher
+    items: Any  # an index into the table's rows
+    count: Any
+
+
+class Batch:
+    """Planned for some lists' dtypes, shapes and strides, and run on any that `matches` accepts."""
+
+    def __init__(self, adapter: Adapter, calls: Sequence[Call], matches: Callable[[list[Any]], bool]) -> None:
+        self.matches = matches
+        self.calls = calls
+        self._adapter = adapter
+        self._arguments = first = calls[0].arguments
+        self._plain = [number for number, call in enumerate(calls) if not isinstance(call, KernelCall)]
+        self._kernels = [(number, call) for number, call in enumerate(calls) if isinstance(call, KernelCall)]
+        self._table = np.zeros((len(calls), 1 + len(first.buffers) + len(first.program.scalars)), np.int64)
+        groups: dict[tuple[int, int], list[tuple[int, KernelCall]]] = {}
+        for number, call in self._kernels:
+            self._table[number, 0] = call.layout_address
+            groups.setdefault((id(call.function.call), id(call.launcher)), []).append((number, call))
+        self._launches = [
+            _Launch(
+                group[0][1],
+                slice(None) if len(group) == len(calls) else np.array([number for number, _ in group]),
+                ctypes.c_int64(len(group)),
+            )
+            for group in groups.values()
+        ]
+        inputs = range(len(first.infos))
+        infos = [call.arguments.infos[position] for position in inputs for call in calls]
+        self._has_memory = [not info.plain_only for info in infos]
+        self._check_overlap = None
+        if first.program.updates and all(self._has_memory):
+            mutable = [tensor.mutable for tensor in first.program.inputs for _ in calls]
+            self._check_overlap = OverlapCheck(infos, mutable, self._label)
+        self._known: tuple[list[int], Any] = ([], self._table)
+
+    def _label(self, index: int) -> str:
+        position, number = divmod(index, len(self.calls))
+        return f"{self._arguments.labels[position]}[{number}]"
+
+    def prepare(self, zipped: Zipped) -> Callable[[], Any]:
+        """Finish the checks, and return what does the work."""
+        arguments, adapter = self._arguments, self._adapter
+        columns = [zipped.column(position) for position in arguments.tensor_positions]
+        table = self._with_addresses(list(chain.from_iterable(columns))).copy()
+        self._fill_scalars(table, zipped)
+        results: list[Any] = [None] * zipped.count
+        if arguments.program.results:
+            for number, call in self._kernels:
+                results[number] = outputs = [allocate() for allocate in call.allocators]
+                table[number, 1 + len(columns) :][: len(outputs)] = adapter.addresses(outputs)
+
+        def run() -> Any:
+            for position in arguments.program.updates:
+                adapter.mark_written(columns[position])
+            for call, items, count in self._launches:
+                rows = table[items]
+                call.launcher.launch(call.function.call, count, ctypes.c_void_p(rows.ctypes.data))
+            for number in self._plain:
+                values = zipped.item(number)
+                results[number] = self.calls[number].forward(
+                    arguments.tensors(values), arguments.scalars(values), False
+                )
+            if not arguments.program.results:
+                return None
+            return arguments.returned([list(each) for each in zip(*results, strict=True)])
+
+        return run
+
+    def _with_addresses(self, tensors: list[Any]) -> Any:
+        adapter = self._adapter
+        if self._check_overlap or all(self._has_memory):
+            addresses = adapter.addresses(tensors)
+        else:
+            addresses = [
+                adapter.addresses([t])[0] if has else 0
+                for t, has in zip(tensors, self._has_memory, strict=True)
+            ]
+        known, table = self._known
+        if addresses != known:
+            for index, address in enumerate(addresses):
+                if address < SUSPECT_BELOW and self._has_memory[index]:
+                    adapter.check_memory(tensors[index], self._label(index))
+            if self._check_overlap:
+                self._check_overlap(addresses)
+            table = self._table.copy()
+            by_argument = np.array(addresses, np.uint64).view(np.int64).reshape(-1, len(table))
+            table[:, 1 : 1 + len(by_argument)] = by_argument.T
+            self._known = addresses, table
+        return table
+
+    def _fill_scalars(self, table: Any, zipped: Zipped) -> None:
+        arguments = self._arguments
+        names, kinds = arguments.definition.signature.names, arguments.program.scalars
+        for word, (position, kind) in enumerate(
+            zip(arguments.scalar_positions, kinds, strict=True), -len(kinds)
+        ):
+            values = zipped.given([position])
+            if set(map(type, values)) != _PLAIN_SCALARS[kind]:
+                for number, value in enumerate(values):
+                    label = repr(names[position]) + (f"[{number}]" if position in zipped.listed else "")
+                    check_scalar(value, kind, label, self._adapter)
+                values = list(map(float if kind == "float" else int, values))
+            (table.view(np.float64) if kind == "float" else table)[:, word] = values

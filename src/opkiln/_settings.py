@@ -1,0 +1,121 @@
+"""The only module that reads environment variables. Each is read when it is needed, never at import."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from opkiln._errors import SettingError
+
+KNOWN = (
+    "OPKILN_CACHE_DIR",
+    "OPKILN_BACKEND",
+    "DS_ACCELERATOR",
+    "OPKILN_CPU_TARGET",
+    "OPKILN_JIT",
+    "OPKILN_FALLBACK",
+    "OPKILN_VERBOSE",
+    "CC",
+    "MAX_JOBS",
+    "OMP_NUM_THREADS",
+)
+_SWITCH_VALUES = {"1": True, "true": True, "yes": True, "on": True}
+_SWITCH_VALUES |= {"0": False, "false": False, "no": False, "off": False}
+
+
+def _text(name: str) -> str | None:
+    return os.environ.get(name, "").strip() or None
+
+
+def _switch(name: str, default: bool) -> bool:
+    text = _text(name)
+    if text is None:
+        return default
+    if text.lower() not in _SWITCH_VALUES:
+        raise SettingError(f"{name}={text!r} is not a switch. Set it to 0 or 1, or unset it.")
+    return _SWITCH_VALUES[text.lower()]
+
+
+def _count(name: str, text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not text.isdecimal() or int(text) < 1:
+        raise SettingError(f"{name}={text!r} is not a count. Set it to 1 or more, or unset it.")
+    return int(text)
+
+
+def jit_allowed() -> bool:
+    return _switch("OPKILN_JIT", True)
+
+
+def fallback_allowed() -> bool:
+    return _switch("OPKILN_FALLBACK", True)
+
+
+def verbose() -> bool:
+    return _switch("OPKILN_VERBOSE", False)
+
+
+def max_jobs() -> int | None:
+    return _count("MAX_JOBS", _text("MAX_JOBS"))
+
+
+def omp_threads() -> int | None:
+    text = _text("OMP_NUM_THREADS")
+    # OpenMP allows one count per nesting level; the outermost is ours.
+    return _count("OMP_NUM_THREADS", text and text.split(",")[0].strip())
+
+
+def cpu_target() -> str | None:
+    return _text("OPKILN_CPU_TARGET")
+
+
+def backend() -> tuple[str, str] | None:
+    """The variable that names the default backend, and its value."""
+    for name in ("OPKILN_BACKEND", "DS_ACCELERATOR"):
+        if text := _text(name):
+            return name, text
+    return None
+
+
+def c_compiler() -> list[str] | None:
+    text = _text("CC")
+    if text is None:
+        return None
+    if Path(text).is_file():  # a path with spaces, given without quotes
+        return [text]
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise SettingError(f"CC={text!r} is not a command ({error}). Mend it, or unset it.") from None
+
+
+def cache_dir() -> Path | None:
+    text = _text("OPKILN_CACHE_DIR")
+    return Path(text).expanduser().absolute() if text else None
+
+
+def user_cache_home() -> Path | None:
+    if (text := _text("XDG_CACHE_HOME")) and Path(text).is_absolute():
+        return Path(text)
+    try:
+        return Path.home() / ".cache"
+    except RuntimeError:  # no HOME and no passwd entry
+        return None
+
+
+def tool_environment(tool_folder: Path, scratch: Path) -> dict[str, str]:
+    """The environment for a compiler: English messages, and its assembler and linker within reach."""
+    search_path = os.pathsep.join(filter(None, [os.environ.get("PATH"), str(tool_folder)]))
+    return {**os.environ, "PATH": search_path, "LC_ALL": "C", "TMPDIR": str(scratch)}
+
+
+def those_set() -> dict[str, str]:
+    return {name: os.environ[name] for name in KNOWN if name in os.environ}
+
+
+def announce(message: str) -> None:
+    """Tell the user about something slow or unusual, on standard error."""
+    if sys.stderr is not None:
+        sys.stderr.write(f"opkiln: {message}\n")
+        sys.stderr.flush()

@@ -1,0 +1,32 @@
+"""The op catalogue. `from opkiln.ops import rms_norm` builds that op, or finds it in the cache.
+
+Any package can add to it, through the entry point group `opkiln.ops`.
+"""
+
+import contextlib as _contextlib
+
+from opkiln import _errors, _registry
+from opkiln._op import OpLike as _OpLike
+
+
+def __getattr__(name: str) -> _OpLike:
+    if name == "__all__":
+        return _registry.names(_registry.OPS)  # type: ignore[return-value]
+    if name.startswith("_"):
+        raise AttributeError(f"module 'opkiln.ops' has no attribute {name!r}")
+    try:
+        op: _OpLike = _registry.catalogue_op(name)
+    except _errors.UnknownNameError as error:
+        raise AttributeError(str(error)) from None  # Python's protocol for a missing name, as hasattr expects
+
+    from opkiln._builder import get_builder
+
+    # Without a kernel the op still works, and its first call says why it falls back.
+    with _contextlib.suppress(_errors.CannotBuildError, _errors.OpNotImplementedError):
+        get_builder(op).load()
+    globals()[name] = op
+    return op
+
+
+def __dir__() -> list[str]:
+    return _registry.names(_registry.OPS)

@@ -1,0 +1,1 @@
+"""The vector family: one kernel body over a small header of SIMD operations."""
