@@ -59,7 +59,9 @@ typedef okl_i32 okl_bool; /* all ones or all zeros in each lane */
 #ifdef __clang__
 #define OKL_SHUFFLE(a, b, pattern, x) __builtin_shufflevector(a, b, OKL_EACH(pattern, x))
 #else
-#define OKL_SHUFFLE(a, b, pattern, x) __builtin_shuffle(a, b, (__typeof__((a) < (a))){OKL_EACH(pattern, x)})
+#define OKL_SHUFFLE(a, b, pattern, x)                                                                \
+    __builtin_shuffle(a, b, __builtin_choose_expr(sizeof(a) == sizeof(okl_i64),                      \
+                                                  (okl_i64){OKL_EACH(pattern, x)}, (okl_i32){OKL_EACH(pattern, x)}))
 #endif
 
 /* The even (0) or odd (1) elements of two vectors, and the first (0) or second (1) half of their zip. */
