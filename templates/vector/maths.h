@@ -38,9 +38,9 @@ OKL_INLINE okl_f32 okl_exp_f32(okl_f32 x) {
 }
 
 OKL_INLINE okl_f32 okl_sigmoid_f32(okl_f32 x) {
-    okl_exp_parts parts = okl_split_exp(okl_at_least(OKL_K(-20.0f), okl_at_most(OKL_K(89.0f), -x)), 126.0f);
-    okl_f32 half_scale = (okl_f32)(parts.power << 23); /* 2^128 itself would be infinite */
-    return 0.5f / okl_fma(parts.rest, half_scale, half_scale + 0.5f);
+    okl_exp_parts parts = okl_split_exp(okl_at_least(OKL_K(-20.0f), okl_at_most(OKL_K(89.0f), -x)), 127.0f);
+    okl_f32 scale = (okl_f32)(parts.power << 23); /* 2^128 is infinite, so the answer ends in exactly 0 */
+    return 1.0f / okl_fma(parts.rest + 1.0f, scale, OKL_K(1.0f));
 }
 
 /* For -87 <= x <= 88. */
