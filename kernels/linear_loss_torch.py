@@ -92,7 +92,7 @@ class _ChunkedLoss(torch.autograd.Function):
         row_weights, needed = cotangent.expand(len(problem.hidden)), ctx.needs_input_grad
         gradients, ctx.gradients = ctx.gradients, None
         if torch.is_grad_enabled():  # create_graph: this way holds all the logits, but can be differentiated
-            inputs = [tensor for tensor, need in zip(problem[:3], needed, strict=False) if need]
+            inputs: list[Any] = [tensor for tensor, need in zip(problem[:3], needed, strict=False) if need]
             found = list(torch.autograd.grad(problem.losses(), inputs, row_weights, create_graph=True))
             gradients = [found.pop(0) if need else None for need in needed[:3]]
         elif gradients is None:
@@ -133,7 +133,7 @@ def chunked_loss(
             [checkpoint(lambda chunk=chunk: losses(chunk), use_reentrant=False) for chunk in problem.chunks()]
         )
     elif training:
-        loss = _ChunkedLoss.apply(hidden, weight, bias, problem, reduction != "none")
+        loss = _ChunkedLoss.apply(hidden, weight, bias, problem, reduction != "none")  # type: ignore[no-untyped-call]
     else:
         loss = problem.losses()
     if reduction == "none":

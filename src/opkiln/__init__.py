@@ -60,7 +60,7 @@ if _TYPE_CHECKING:
     from opkiln._patch import patch
 else:
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         if name in _LAZY_NAMES:
             return getattr(_import_module(f"opkiln.{_LAZY_NAMES[name]}"), name)
         if name in _LAZY_MODULES:

@@ -43,8 +43,8 @@ def check(op: OpLike, /, *args: Any, **kwargs: Any) -> CheckReport:
 
     def checking(inner: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         signature = inner._definition.signature
-        values = list(signature.bind(args, kwargs))
-        items = inner._dispatcher.checked(args, kwargs)
+        values = list(inner._dispatcher.bound(args, kwargs))
+        items = inner._dispatcher.checked(tuple(values))
         listed = inner._dispatcher.zipped(values) is not None
         for position in signature.positions(lambda parameter: parameter.mutable):
             if items and values[position] is not None:

@@ -14,16 +14,16 @@ from opkiln._runtime.calls import PlainCall
 
 def reference(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     dispatcher, definition = op._dispatcher, op._definition
+    values = dispatcher.bound(args, kwargs)
     try:
         items = [
             PlainCall(arguments, reference=True).forward(
-                arguments.tensors(values), arguments.scalars(values), False
+                arguments.tensors(item), arguments.scalars(item), False
             )
-            for arguments, values in dispatcher.checked(args, kwargs)
+            for arguments, item in dispatcher.checked(values)
         ]
     except DataError as error:
         raise dispatcher.named(error) from None
-    values = definition.signature.bind(args, kwargs)
     program = definition.program(definition.signature.structure(values))
     count = len(program.results) + len(program.updates)
     outputs = [[item[n] for item in items] for n in range(count)] if dispatcher.zipped(values) else items[0]
@@ -63,7 +63,7 @@ def _fallback(reason: str) -> str:
 def explain(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     routes: dict[Any, str] = {}
     counts: Counter[str] = Counter()
-    for arguments, _ in op._dispatcher.checked(args, kwargs):
+    for arguments, _ in op._dispatcher.checked(op._dispatcher.bound(args, kwargs)):
         key = (
             arguments.variant,
             arguments.device,
@@ -86,12 +86,12 @@ def explain_composite(composite: Composite, args: tuple[Any, ...], kwargs: dict[
         lines.append(explain(op, args, kwargs))
         # The function needs results of the right dtypes to go on with.
         items = []
-        for arguments, values in op._dispatcher.checked(args, kwargs):
+        for arguments, values in op._dispatcher.checked(op._dispatcher.bound(args, kwargs)):
             tensors = [arguments.adapter.copy(tensor) for tensor in arguments.tensors(values)]
             items.append(
                 arguments.returned(PlainCall(arguments).forward(tensors, arguments.scalars(values), False))
             )
-        if not op._dispatcher.zipped(op._definition.signature.bind(args, kwargs)):
+        if not op._dispatcher.zipped(op._dispatcher.bound(args, kwargs)):
             return items[0]
         return tuple(map(list, zip(*items, strict=True))) if items and isinstance(items[0], tuple) else items
 

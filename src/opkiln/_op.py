@@ -78,7 +78,7 @@ class OpLike(ABC):
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         if getattr(sys.modules.get(self.__module__), self.__qualname__, None) is self:
-            return self.__qualname__
+            return str(self.__qualname__)
         return self._by_value()
 
     @abstractmethod

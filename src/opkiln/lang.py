@@ -267,5 +267,5 @@ def pair(even: Value, odd: Value) -> Tensor:
 
 if not TYPE_CHECKING:
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         raise AttributeError(f"opkiln.lang has no {name!r}. {suggest(name, __all__)}")

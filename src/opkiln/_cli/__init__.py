@@ -1,0 +1,104 @@
+"""The `opkiln` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+from opkiln import _registry
+from opkiln._errors import OpkilnError, UnknownNameError
+from opkiln._op import OpLike
+from opkiln._version import VERSION
+
+_OP_HELP = "a catalogue name, such as rms_norm, or module:function"
+
+
+def find_op(name: str) -> OpLike:
+    module, colon, attribute = name.partition(":")
+    if not colon:
+        op = _registry.catalogue_op(name)
+    else:
+        if str(Path.cwd()) not in sys.path:  # as `python -m` has it
+            sys.path.insert(0, str(Path.cwd()))
+        try:
+            op = getattr(import_module(module), attribute)
+        except (ImportError, AttributeError, ValueError, TypeError) as error:
+            if isinstance(error, OpkilnError):
+                raise
+            raise UnknownNameError(f"{name} cannot be imported: {error}. An op is {_OP_HELP}.") from None
+    if not isinstance(op, OpLike):
+        raise UnknownNameError(f"{name} is not an op. Decorate the function with @opkiln.op.")
+    return op
+
+
+def _shape(text: str) -> tuple[int, int]:
+    rows, _, width = text.lower().partition("x")
+    if not (rows.isdecimal() and width.isdecimal() and int(rows) and int(width)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not ROWSxWIDTH, such as 512x2048")
+    return int(rows), int(width)
+
+
+def _days(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of days")
+    return float(text)
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(prog="opkiln", description="Build, inspect and time fused ops.")
+    top.add_argument("--version", action="version", version=f"opkiln {VERSION}")
+    commands = top.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    command("report", "Show which ops are built or can be, and with what.")
+    build = command("build", "Build ops into the cache, and print each library's path.")
+    build.add_argument("ops", nargs="+", metavar="OP", help=_OP_HELP)
+    show = command("show", "Print an op's generated source. Needs no compiler.")
+    show.add_argument("op", metavar="OP", help=_OP_HELP)
+    show.add_argument(
+        "--all", action="store_true", help="include the headers and the driver, which all ops share"
+    )
+    for each in (build, show):
+        each.add_argument("--backend", metavar="B", help="default: this machine's")
+        each.add_argument(
+            "--target", metavar="T", help="for cpu: x86-64, avx2, avx512 or neon (default: this CPU's best)"
+        )
+    bench = command("bench", "Time ops against eager torch, torch.compile and a memory copy. Needs torch.")
+    bench.add_argument(
+        "ops", nargs="*", metavar="OP", help=f"{_OP_HELP} (default: the norms, activations and loss)"
+    )
+    bench.add_argument(
+        "--shape", type=_shape, action="append", metavar="ROWSxWIDTH", help="default: 512x2048 and 4096x4096"
+    )
+    bench.add_argument(
+        "--dtype",
+        choices=["float32", "float16", "bfloat16"],
+        action="append",
+        help="default: float32 and bfloat16",
+    )
+    bench.add_argument(
+        "--no-compile", action="store_true", help="leave out torch.compile, which takes seconds for each row"
+    )
+    cache = command("cache", "List or empty the cache of built libraries.")
+    actions = cache.add_subparsers(dest="action", required=True)
+    actions.add_parser("list", help="show each entry")
+    prune = actions.add_parser("prune", help="remove damaged and unused entries, and failed builds")
+    prune.add_argument("--days", type=_days, default=30, help="how long an entry may go unused (default: 30)")
+    actions.add_parser("clear", help="remove every entry")
+    return top
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parser().parse_args(arguments)
+    try:
+        import_module(f"opkiln._cli.{options.command}").run(options)
+        sys.stdout.flush()
+    except OpkilnError as error:
+        print(f"opkiln: error: {error}", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # as in `opkiln show rms_norm | head`
+        sys.stdout = None
+    return 0

@@ -1,7 +1,7 @@
 """Bounds on integer values. Integer arithmetic is 64-bit, but runs in 32 bits where that is provably equal."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from opkiln._dtypes import INTEGER_RANGES
 
@@ -12,7 +12,7 @@ _INT64 = INTEGER_RANGES["int64"]
 MOST_COLUMNS = INT32[1]  # for an op that uses the column index
 
 # Each of these takes its extremes at the corners of its inputs' ranges.
-_MONOTONE = {
+_MONOTONE: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,

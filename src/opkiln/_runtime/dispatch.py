@@ -77,19 +77,24 @@ class Dispatcher:
         except (ArgumentError, DataError) as error:
             raise self.named(error) from None
         except (struct.error, OverflowError):  # a planned call does not look at its scalars' values
-            self.checked(args, kwargs)
+            self.checked(values)
             raise
 
     def named(self, error: Exception) -> Exception:
         prefix = f"{self._definition.name}: "
         return type(error)(prefix + str(error).removeprefix(prefix))
 
-    def checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[Arguments, Sequence[Any]]]:
+    def bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        try:
+            return self._signature.bind(args, kwargs)
+        except ArgumentError as error:
+            raise self.named(error) from None
+
+    def checked(self, values: Sequence[Any]) -> list[tuple[Arguments, Sequence[Any]]]:
         """The checked arguments and the values of each item of a call."""
         from opkiln._runtime.arguments import Arguments
 
         try:
-            values = self._signature.bind(args, kwargs)
             zipped = self.zipped(values)
             items = [zipped.item(number) for number in range(zipped.count)] if zipped else [values]
             return [(Arguments(self._definition, self.adapter(item), item), item) for item in items]
@@ -206,12 +211,8 @@ class Dispatcher:
         key = (adapter.name, structure, zipped.listed, zipped.count)
         batch = next((each for each in self._batches.get(key, ()) if each.matches(tensors)), None)
         if batch is None:
-            if adapter.fingerprint(tensors) is None and adapter.detour(
-                self._op, zipped.item(0), bool(self._pinned)
-            ):
-                return lambda: transposed(
-                    [self._call_unplanned(tuple(zipped.item(n))) for n in range(zipped.count)]
-                )
+            if detour := adapter.detour(self._op, zipped.values, self._pinned is not None):
+                return detour
             calls = [self._plan_item(adapter, zipped, number) for number in range(zipped.count)]
             if any(call.arguments.needs_gradient for call in calls):
                 return lambda: transposed(

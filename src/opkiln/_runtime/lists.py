@@ -15,6 +15,7 @@ from opkiln._runtime.calls import Call
 from opkiln._runtime.kernel_call import SUSPECT_BELOW, KernelCall
 from opkiln._runtime.overlap import OverlapCheck
 
+# The types that need no check. An int does: it may be too large.
 _PLAIN_SCALARS = {"float": {float}, "int": {bool}, "bool": {bool}}
 
 

@@ -10,7 +10,7 @@ from opkiln._adapters import TensorInfo
 from opkiln._dtypes import SIZES
 from opkiln._errors import ArgumentError
 
-_MOST_WORK = 100_000  # for NumPy's exact test, which is exponential at worst
+_MOST_WORK: Any = 100_000  # for NumPy's exact test, which is exponential at worst
 
 
 def span(info: TensorInfo) -> tuple[int, int]:

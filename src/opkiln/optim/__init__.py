@@ -1,0 +1,6 @@
+"""torch optimizers whose whole step is one fused launch."""
+
+from opkiln.optim._base import FusedOptimizer
+from opkiln.optim._optimizers import SGD, Adagrad, Adam, AdamW, Lamb, Lion
+
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "FusedOptimizer", "Lamb", "Lion"]

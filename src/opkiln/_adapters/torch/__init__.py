@@ -21,7 +21,6 @@ _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
 _SCALAR_TYPES = frozenset({float, int, bool, str, type(None), np.float64, np.float32, np.int64})
 _data_ptr = torch.Tensor.data_ptr
 _grad_enabled = torch.is_grad_enabled
-_inference_enabled = torch.is_inference_mode_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _transforms_active = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing
@@ -62,20 +61,18 @@ class TorchAdapter(Adapter):
     def describe(self, tensor: Any, label: str) -> TensorInfo:
         if tensor.layout != torch.strided or tensor.is_nested:
             raise ArgumentError(f"{label} is sparse or nested, and ops need dense tensors. Use .to_dense().")
-        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        if torch.nn.parameter.is_lazy(tensor):
             raise ArgumentError(f"{label} has no values yet. Run its lazy module once first.")
         plain_only = _why_plain_only(tensor)
         if not plain_only:
             self.check_memory(tensor, label)
-        is_frozen = not plain_only and tensor.is_inference() and not _inference_enabled()
         return TensorInfo(
             str(tensor.dtype).removeprefix("torch."),
             tuple(tensor.shape),
             tuple(stride * tensor.element_size() for stride in tensor.stride()),
             str(tensor.device),
             tensor.requires_grad and _grad_enabled(),
-            "was made in inference mode, which has ended" if is_frozen else None,
-            plain_only,
+            plain_only=plain_only,
         )
 
     def check_memory(self, tensor: Any, label: str) -> None:
@@ -116,7 +113,7 @@ class TorchAdapter(Adapter):
         if self.fingerprint(tensors) is not None:
             recording = _grad_enabled()
             try:
-                guard = torch._C._dynamo.guards.TensorGuards(  # type: ignore[attr-defined]
+                guard = torch._C._dynamo.guards.TensorGuards(
                     *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
                 )
                 if guard.check(*tensors):
@@ -160,7 +157,8 @@ class TorchAdapter(Adapter):
         return autograd.Recorded(call).run
 
     def detour(self, op: Op, values: Sequence[Any], pinned: bool) -> Callable[[], Any] | None:
-        tensors = [value for value in values if isinstance(value, _Tensor)]
+        flat = [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]
+        tensors = [value for value in flat if isinstance(value, _Tensor)]
         if (
             not any(tensor.is_meta or type(tensor) not in (_Tensor, _Parameter) for tensor in tensors)
             and not _is_watched()

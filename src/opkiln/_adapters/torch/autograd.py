@@ -41,7 +41,7 @@ class Recorded:
     def run(self, values: Sequence[Any]) -> Any:
         arguments = self.call.arguments
         scalars = arguments.numbers(arguments.scalars(values))
-        return arguments.returned(FusedOp.apply(self, scalars, *arguments.tensors(values)))
+        return arguments.returned(_apply(self, scalars, *arguments.tensors(values)))
 
 
 class FusedOp(torch.autograd.Function):
@@ -65,3 +65,6 @@ class FusedOp(torch.autograd.Function):
         for position, gradient in zip(recorded.wanted, found, strict=True):
             gradients[2 + position] = gradient
         return tuple(gradients)
+
+
+_apply: Any = FusedOp.apply

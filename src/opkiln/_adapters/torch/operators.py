@@ -12,13 +12,11 @@ from typing import Any
 
 import torch
 
-from opkiln._adapters import adapter_for
 from opkiln._adapters.torch.autograd import Tape
 from opkiln._build.plan import key_of
 from opkiln._errors import ArgumentError, DataError
 from opkiln._graph import autodiff
 from opkiln._op import Op, ops_by_token
-from opkiln._runtime.arguments import Arguments
 from opkiln._runtime.calls import Call
 
 _SCALAR_SCHEMAS = {"float": "Scalar", "int": "SymInt", "bool": "bool"}
@@ -132,7 +130,7 @@ class _Operator:
         torch.library.register_fake(f"opkiln::{name}", fake, lib=_library)
 
     def _values(self, passed: Sequence[Any]) -> list[Any]:
-        """The op's own arguments. Below autograd, no tensor needs a gradient."""
+        """The op's own arguments."""
         values = self._blank.copy()
         for position, value in zip(self._positions, passed, strict=True):
             values[position] = value
@@ -160,17 +158,15 @@ class _Operator:
             raise self._dispatcher.named(error) from None
 
     def _fake_forward(self, *passed: Any) -> Any:
-        if not self._program.results and any(isinstance(value, list | tuple) for value in passed):
-            return None
-        # A symbolic scalar has no value to check, and no shape depends on one.
-        symbols = (torch.SymFloat, torch.SymInt, torch.SymBool)
-        values = self._values([0 if isinstance(value, symbols) else value for value in passed])
+        def concrete(value: Any) -> Any:
+            """A symbolic scalar has no value to check, and no shape depends on one."""
+            if isinstance(value, list | tuple):
+                return [concrete(each) for each in value]
+            return 0 if isinstance(value, torch.SymFloat | torch.SymInt | torch.SymBool) else value
+
+        with torch.no_grad():
+            arguments, values = self._dispatcher.checked(self._values(concrete(passed)))[0]
         lead = values[self._definition.signature.lead]
-        try:
-            with torch.no_grad():
-                arguments = Arguments(self._definition, adapter_for(lead, "the first tensor"), values)
-        except ArgumentError as error:
-            raise self._dispatcher.named(error) from None
         made = arguments.buffers[len(arguments.infos) :]
         sizes = arguments.shapes.tensor_sizes
         return self._returned(

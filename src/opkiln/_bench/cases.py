@@ -1,0 +1,108 @@
+"""The arguments that each op is timed on, and what a torch user would write in its place."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+from opkiln._errors import ArgumentError
+from opkiln._language.signature import REQUIRED
+from opkiln._op import Op, OpLike
+from opkiln._runtime.calls import PlainCall
+
+_HEAD_WIDTH = 128
+
+
+class Case(NamedTuple):
+    name: str
+    args: list[Any]
+    options: dict[str, Any]
+    peer: Callable[..., Any]
+    constants: int = 0  # how many of the last arguments take no gradient
+
+
+def _rms_norm(x: Any, weight: Any) -> Any:
+    return functional.rms_norm(x, weight.shape, weight, 1e-6)
+
+
+def _add_rms_norm(x: Any, residual: Any, weight: Any) -> Any:
+    total = x + residual
+    return _rms_norm(total, weight), total
+
+
+def _rope(x: Any, cos: Any, sin: Any, interleaved: bool) -> Any:
+    if interleaved:
+        return x * cos + torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * sin
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+def cases(op: OpLike, rows: int, width: int, dtype: torch.dtype) -> list[Case]:
+    def data(*shape: int) -> Any:
+        return torch.randn(shape or (rows, width)).to(dtype)
+
+    def gelus(args: list[Any], peer: Callable[..., Any]) -> list[Case]:
+        return [
+            Case(name + suffix, args, {"approximate": form}, peer)
+            for suffix, form in (("", "none"), (" tanh", "tanh"))
+        ]
+
+    name = op.__name__
+    match name if op.__module__.startswith("opkiln.") else None:
+        case "rms_norm":
+            return [Case(name, [data(), data(width)], {}, _rms_norm)]
+        case "add_rms_norm":
+            return [Case(name, [data(), data(), data(width)], {}, _add_rms_norm)]
+        case "layer_norm":
+            args = [data(), data(width), data(width)]
+            return [
+                Case(
+                    name,
+                    args,
+                    {},
+                    lambda x, weight, bias: functional.layer_norm(x, weight.shape, weight, bias),
+                )
+            ]
+        case "swiglu":
+            return [Case(name, [data(), data()], {}, lambda gate, up: functional.silu(gate) * up)]
+        case "geglu":
+            return gelus([data(), data()], lambda gate, up, **form: functional.gelu(gate, **form) * up)
+        case "bias_gelu":
+            return gelus([data(), data(width)], lambda x, bias, **form: functional.gelu(x + bias, **form))
+        case "softmax":
+            return [Case(name, [data()], {}, lambda x: x.softmax(-1))]
+        case "rope":
+            head = width if width % _HEAD_WIDTH else _HEAD_WIDTH
+            args = [data(rows, width // head, head), data(rows, 1, head), data(rows, 1, head)]
+            return [
+                Case(name + " interleaved" * form, args, {"interleaved": form}, _rope, 2)
+                for form in (False, True)
+            ]
+        case "cross_entropy":
+            return [Case(name, [data(), torch.randint(width, (rows,))], {}, functional.cross_entropy, 1)]
+    return [_general_case(op, rows, width, dtype)]
+
+
+def _general_case(op: OpLike, rows: int, width: int, dtype: torch.dtype) -> Case:
+    """Made from the op's signature. Its peer is its own graph, as plain torch ops."""
+    if not isinstance(op, Op):
+        raise ArgumentError(f"bench cannot make up arguments for {op.__name__}, which is a composite of ops.")
+    signature = op._definition.signature
+    program = op._definition.program(op._definition.standard_variants[0].structure)
+    forms = {tensor.name: tensor.form for tensor in program.inputs}
+    values: list[Any] = []
+    for parameter in signature.parameters:
+        if parameter.name in forms:
+            shape = (rows,) if parameter.per_row else (rows, width * forms[parameter.name].parts)
+            kinds = {"float": dtype, "int": torch.int64, "bool": torch.bool}
+            values.append((torch.rand(shape) + 0.5).to(kinds[parameter.kind]))
+        elif parameter.default is not REQUIRED or parameter.role == "tensor":
+            values.append(None if parameter.role == "tensor" else parameter.default)
+        else:
+            values.append(parameter.choices[0] if parameter.choices else 1)
+    count = signature.positional
+    options = dict(zip(signature.names[count:], values[count:], strict=True))
+    [(arguments, _)] = op._dispatcher.checked(values)
+    plain = PlainCall(arguments)
+    return Case(op.__name__, values[:count], options, lambda *args, **_: plain.run([*args, *values[count:]]))

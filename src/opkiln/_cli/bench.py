@@ -1,0 +1,19 @@
+"""`opkiln bench`."""
+
+from argparse import Namespace
+from importlib.util import find_spec
+
+from opkiln._cli import find_op
+from opkiln._errors import OpkilnError
+
+
+def run(options: Namespace) -> None:
+    if find_spec("torch") is None:
+        raise OpkilnError("bench compares ops with torch, which is missing. Run `pip install torch`.")
+    from opkiln import _bench
+
+    ops = [find_op(name) for name in options.ops or _bench.DEFAULT_OPS]
+    rows = _bench.measure(
+        ops, options.shape or _bench.SHAPES, options.dtype or _bench.DTYPES, not options.no_compile
+    )
+    print(_bench.table(rows))

@@ -1,0 +1,40 @@
+"""`opkiln cache`."""
+
+import contextlib
+import time
+from argparse import Namespace
+from pathlib import Path
+
+from tabulate import tabulate
+
+from opkiln._build import cache, folders
+
+_DAY = 24 * 3600
+
+
+def _size(folder: Path) -> int:
+    with contextlib.suppress(OSError):  # another process may be pruning
+        return sum(file.stat().st_size for file in folder.iterdir())
+    return 0
+
+
+def summary() -> str:
+    sizes = [_size(folder) for folder in cache.entry_folders()]
+    return f"{len(sizes)} entries, {sum(sizes) / 1e6:.1f} MB, in {' and '.join(map(str, folders.readable_roots()))}"
+
+
+def _row(folder: Path) -> list[str]:
+    entry = cache.read(folder)
+    what = [entry.manifest[key] for key in ("name", "backend", "target")] if entry else ["(unusable)", "", ""]
+    used = time.strftime("%Y-%m-%d %H:%M", time.localtime(cache.last_used(folder)))
+    return [*what, f"{_size(folder) / 1e3:.0f} kB", used, folder.parent.name[:12]]
+
+
+def run(options: Namespace) -> None:
+    if options.action != "list":
+        print(f"Removed {cache.prune(options.days * _DAY if options.action == 'prune' else 0)} entries.")
+    elif rows := sorted(map(_row, cache.entry_folders())):
+        print(
+            tabulate(rows, ["op", "backend", "target", "size", "last used", "op key"], disable_numparse=True)
+        )
+    print(summary())

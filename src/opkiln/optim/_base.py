@@ -1,0 +1,278 @@
+"""Turns an in-place op into a torch optimizer."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_not, itemgetter
+from typing import Any, ClassVar
+
+import torch
+
+from opkiln import _registry
+from opkiln._errors import ArgumentError
+from opkiln._op import Op
+from opkiln.optim._clipping import total_norm
+from opkiln.optim._steps import StepCounts
+
+State = dict[str, Any]
+_SUPPLIED = ("step", "first_step", "grad_scale")
+_OPTIONS = ("fp32_state", "master_weights", "max_grad_norm")
+
+
+class _Pending:
+    """A step that is checked and built, and has changed nothing yet."""
+
+    def __init__(self) -> None:
+        self.new_states: dict[torch.Tensor, State] = {}
+        self.actions: list[Callable[[], Any]] = []
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """The base of opkiln's optimizers, and of yours: set `update` to an op that writes in place.
+
+    The op's first two arguments are the parameter and its gradient. Its other InOut arguments are state,
+    kept under their names. Its scalars come from the parameter group, by name. If it has them, these
+    are supplied too: `step` (from 1), `first_step`, `grad_scale`, and an optional InOut `master`.
+
+    With `fp32_state`, 16-bit parameters have float32 state. With `master_weights` they also have a
+    float32 copy, which takes the updates. `max_grad_norm` clips the norm of all gradients together.
+    """
+
+    update: ClassVar[Op | str]
+    grad_norm: float | None = None  # before clipping, at the last step with `max_grad_norm`
+
+    def __init__(
+        self,
+        params: Any,
+        *args: Any,
+        fp32_state: bool = False,
+        master_weights: bool = False,
+        max_grad_norm: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.fp32_state = fp32_state
+        self.master_weights = master_weights
+        self.max_grad_norm = max_grad_norm
+        self._read_op()
+        if max_grad_norm is not None and not max_grad_norm > 0:
+            raise ArgumentError(f"'max_grad_norm' must be positive, not {max_grad_norm}.")
+        if master_weights:
+            self._require_argument("master", "master_weights")
+        if max_grad_norm is not None:
+            self._require_argument("grad_scale", "max_grad_norm")
+        super().__init__(params, *args, **kwargs)
+        if self.defaults.get("differentiable"):
+            raise ArgumentError(
+                "a fused step cannot be differentiated. Use torch.optim for differentiable=True."
+            )
+        for param, state in self.state.items():
+            state.update({name: self._fitted(name, value, param) for name, value in state.items()})
+
+    def _read_op(self) -> None:
+        update = getattr(type(self), "update", None)
+        op = _registry.catalogue_op(update) if isinstance(update, str) else update
+        parameters = op._definition.signature.parameters if isinstance(op, Op) else ()
+        if (
+            not isinstance(op, Op)
+            or len(parameters) < 2
+            or not parameters[0].mutable
+            or parameters[1].role != "tensor"
+        ):
+            raise ArgumentError(
+                f"{type(self).__name__}.update must be an op that begins (param: kl.InOut, grad: kl.Tensor)."
+            )
+        self._op = op
+        self._signature = op._definition.signature
+        self._step_counts: dict[Any, StepCounts] = {}
+        self._step_supports_amp_scaling = "grad_scale" in self._signature.names  # GradScaler looks for this
+
+    def _require_argument(self, name: str, feature: str) -> None:
+        if name not in self._signature.names:
+            raise ArgumentError(f"{feature} needs the op {self._op.__name__!r} to take an argument {name!r}.")
+
+    def update_arguments(self, group: dict[str, Any]) -> dict[str, Any]:
+        """The op's scalars and options for a group: by default its entries, with `betas` as beta1 and beta2."""
+        settings = {**group, **dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))}
+        wanted = [each.name for each in self._signature.parameters if each.role != "tensor"]
+        return {name: settings[name] for name in wanted if name in settings and name not in _SUPPLIED}
+
+    def state_names(self, group: dict[str, Any]) -> list[str]:
+        """The state that a group's parameters have: by default, the op's InOut arguments that are not optional."""
+        return [each.name for each in self._signature.parameters[2:] if each.mutable and not each.optional]
+
+    def initial_value(self, name: str, group: dict[str, Any]) -> float:
+        """What a new state tensor is filled with."""
+        return 0.0
+
+    def step(self, closure: Callable[[], Any] | None = None, *, grad_scale: float = 1.0) -> Any:
+        """Update every parameter that has a gradient, or raise and change nothing.
+
+        Gradients are read as if multiplied by `grad_scale`. They are never written, not even by clipping.
+        """
+        if torch.compiler.is_compiling():  # the step is fused already
+            return torch.compiler.disable(self._step)(closure, grad_scale)
+        return self._step(closure, grad_scale)
+
+    def _step(self, closure: Callable[[], Any] | None, grad_scale: float) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if grad_scale != 1:
+            self._require_argument("grad_scale", "step(grad_scale=...)")
+        # GradScaler sets these two for the length of its call.
+        if getattr(self, "found_inf", None):
+            return loss
+        if (loss_scale := getattr(self, "grad_scale", None)) is not None:
+            grad_scale /= float(loss_scale)
+
+        with torch.no_grad():
+            active = [_with_gradients(group["params"]) for group in self.param_groups]
+            if self.max_grad_norm is not None:
+                self.grad_norm = total_norm([grad for _, grads in active for grad in grads]) * abs(grad_scale)
+                grad_scale *= min(self.max_grad_norm / (self.grad_norm + 1e-6), 1.0)
+            pending = _Pending()
+            for number, (params, grads) in enumerate(active):
+                try:
+                    self._prepare_group(number, params, grads, grad_scale, pending)
+                except ArgumentError as error:
+                    raise ArgumentError(f"{type(self).__name__}, parameter group {number}: {error}") from None
+            for param, state in pending.new_states.items():
+                self.state[param].update(state)
+            for action in pending.actions:
+                action()
+        return loss
+
+    def _prepare_group(
+        self, number: int, params: list[Any], grads: list[Any], grad_scale: float, pending: _Pending
+    ) -> None:
+        group = self.param_groups[number]
+        names = self.state_names(group)
+        arguments = {name: _number(value) for name, value in self.update_arguments(group).items()}
+        if "grad_scale" in self._signature.names:
+            arguments["grad_scale"] = grad_scale
+        states = self._states(params, names, group, pending)
+        # An optional argument is there for a whole call or not at all.
+        mastered = list(map(dict.__contains__, states, repeat("master")))
+        for has_master in set(mastered):
+            chosen = [params, grads, states]
+            if (not has_master) in mastered:
+                chosen = [list(compress(each, (flag == has_master for flag in mastered))) for each in chosen]
+            self._prepare_call(
+                (number, has_master), chosen, names + ["master"] * has_master, arguments, pending
+            )
+
+    def _states(
+        self, params: list[Any], names: list[str], group: dict[str, Any], pending: _Pending
+    ) -> list[State]:
+        """Each parameter's state. One that lacks something is replaced by a completed copy, for now."""
+        needed = {*names, *(["step"] if "step" in self._signature.names else [])}
+        states: list[State] = list(map(self.state.get, params, repeat({})))
+        for position, state in enumerate(states):
+            param = params[position]
+            lacks_master = self.master_weights and "master" not in state and param.dtype.itemsize < 4
+            if lacks_master or not state.keys() >= needed:
+                state = states[position] = pending.new_states[param] = dict(state)
+                if "step" in needed:
+                    state.setdefault("step", 0)
+                for name in names:
+                    if name not in state:
+                        state[name] = torch.full_like(
+                            param, self.initial_value(name, group), dtype=self._dtype(param)
+                        )
+                if lacks_master:
+                    state["master"] = param.detach().float()
+        return states
+
+    def _prepare_call(
+        self,
+        key: Any,
+        chosen: Sequence[list[Any]],
+        names: list[str],
+        arguments: dict[str, Any],
+        pending: _Pending,
+    ) -> None:
+        params, grads, states = chosen
+        signature = self._signature
+        absent = {each.name: None for each in signature.parameters[2:] if each.mutable and each.optional}
+        named = absent | arguments | {name: list(map(itemgetter(name), states)) for name in names}
+        if "step" in signature.names:
+            counts = self._step_counts.get(key)
+            if counts is None or not counts.belong_to(states):
+                counts = self._step_counts[key] = StepCounts(states)
+            named["step"] = counts.upcoming()
+            pending.actions.append(counts.advance)
+        if "first_step" in signature.names:
+            named["first_step"] = bool(pending.new_states) and [
+                not self.state.get(param, {}).keys() - {"master"} for param in params
+            ]
+        dispatcher = self._op._dispatcher
+        zipped = dispatcher.zipped(signature.bind((params, grads), named))
+        assert zipped is not None
+        pending.actions.append(dispatcher.prepare(zipped))
+
+    def _dtype(self, param: torch.Tensor) -> torch.dtype:
+        widen = (
+            (self.fp32_state or self.master_weights)
+            and param.is_floating_point()
+            and param.dtype.itemsize < 4
+        )
+        return torch.float32 if widen else param.dtype
+
+    def _fitted(self, name: str, value: Any, param: torch.Tensor) -> Any:
+        """Stored state, for this parameter. torch would round float32 state to a 16-bit parameter's dtype."""
+        if name == "step" or not isinstance(value, torch.Tensor) or not value.is_floating_point():
+            return value
+        keeps_float32 = value.dtype == torch.float32 and param.dtype.itemsize < 4
+        return value.to(param.device, torch.float32 if keeps_float32 else self._dtype(param), copy=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        # Some formats refuse tensors that share memory, as the step counts do.
+        for key, state in saved["state"].items():
+            if isinstance(state, dict) and isinstance(state.get("step"), torch.Tensor):
+                saved["state"][key] = {**state, "step": state["step"].clone()}
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        loading: dict[str, Any] = {}
+
+        def restore_dtypes(_: object) -> None:
+            keys = chain.from_iterable(group["params"] for group in loading["param_groups"])
+            params: Iterable[Any] = chain.from_iterable(group["params"] for group in self.param_groups)
+            for key, param in zip(keys, params, strict=True):
+                for name, value in loading["state"].get(key, {}).items():
+                    # A master copy that has been through torch's optimizer is rounded and out of date.
+                    if value is None or (name == "master" and value.dtype != torch.float32):
+                        del self.state[param][name]
+                    elif name != "step":
+                        self.state[param][name] = self._fitted(name, value, param)
+
+        # As hooks, these see what the user's own hooks make of the state, and finish before theirs look at it.
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, given: loading.update(given)),
+            self.register_load_state_dict_post_hook(restore_dtypes, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in _OPTIONS}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._read_op()
+        for group in self.param_groups:
+            for name, default in self.defaults.items():
+                group.setdefault(name, default)
+
+
+def _with_gradients(params: list[Any]) -> tuple[list[Any], list[Any]]:
+    grads = list(map(attrgetter("grad"), params))
+    present = list(map(is_not, grads, repeat(None)))
+    return (
+        (params, grads) if all(present) else (list(compress(params, present)), list(compress(grads, present)))
+    )
+
+
+def _number(value: Any) -> Any:
+    """torch lets a rate be a tensor with one element, of any shape."""
+    return value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value

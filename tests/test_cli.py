@@ -1,0 +1,102 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+USER_OPS = """
+import opkiln
+from opkiln import lang as kl
+
+@opkiln.op(weights=[])
+def softplus(x: kl.Tensor, beta: float):
+    return kl.log1p(kl.exp(beta * x)) / beta
+"""
+
+
+@pytest.fixture
+def opkiln(tmp_path):
+    (tmp_path / "mine.py").write_text(USER_OPS)
+
+    def run(*arguments, status=0, **env):
+        done = subprocess.run(
+            [Path(sys.executable).with_name("opkiln"), *arguments],
+            cwd=tmp_path,
+            env={**os.environ, "OPKILN_CACHE_DIR": str(tmp_path / "cache"), **env},
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == status, done.stderr
+        assert "Traceback" not in done.stderr
+        return done.stderr if status else done.stdout
+
+    return run
+
+
+def test_build_report_and_cache_agree(opkiln):
+    assert re.search(r"\nswiglu +\[NO\] +\[OKAY\]", opkiln("report"))
+    libraries = [Path(line) for line in opkiln("build", "swiglu", "mine:softplus").splitlines()]
+    assert [library.read_bytes()[:4] for library in libraries] == [b"\x7fELF"] * 2
+    assert re.search(r"\nswiglu +\[YES\] +\[OKAY\]", opkiln("report"))
+    assert re.search(r"\nsoftplus +cpu ", opkiln("cache", "list"))
+
+    without_compiler = opkiln("report", PATH="")
+    assert re.search(r"\nswiglu +\[YES\] +\[OKAY\]", without_compiler)
+    assert re.search(r"\nrope +\[NO\] +\[NO\] \(1\)", without_compiler)
+    assert "(1) no working C compiler" in without_compiler
+    assert "no working C compiler" in opkiln("build", "rope", PATH="", status=1)
+
+    assert "Removed 0 entries" in opkiln("cache", "prune")
+    os.utime(libraries[1].parent, (0, 0))
+    assert "Removed 1 entries" in opkiln("cache", "prune")
+    assert [library.exists() for library in libraries] == [True, False]
+    assert "\n0 entries" in opkiln("cache", "clear")
+
+
+def test_the_report_survives_bad_settings(opkiln):
+    assert "OPKILN_CPU_TARGET='avx3' names no target" in opkiln("report", OPKILN_CPU_TARGET="avx3")
+    assert "is not implemented for the npu backend" in opkiln("report", DS_ACCELERATOR="ascend")
+
+
+def test_show_needs_no_compiler(opkiln):
+    source = opkiln("show", "mine:softplus", PATH="")
+    assert "softplus, backward: x=bfloat16" in source
+    assert "okl_log1p_f32" in source
+    assert "driver.c" not in source
+    assert "driver.c" in opkiln("show", "mine:softplus", "--all")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["build", "rms_nrom"], "Did you mean 'rms_norm'"),
+        (["build", "mine:softplsu"], "mine:softplsu cannot be imported"),
+        (["build", "os:getcwd"], "is not an op"),
+        (["build", "swiglu", "--backend", "cpuu"], "Did you mean 'cpu'"),
+        (["build", "swiglu", "--target", "avx"], "has no target 'avx'"),
+        (["show", "swiglu", "--backend", "mlu"], "not implemented for the mlu backend"),
+        (["bench", "quantize", "--shape", "2x2"], "cannot make up arguments"),
+    ],
+)
+def test_mistakes_get_a_message(opkiln, arguments, message):
+    assert message in opkiln(*arguments, status=1)
+
+
+def test_bench_times_catalogue_and_user_ops(opkiln):
+    table = opkiln("bench", "rope", "mine:softplus", "--shape", "4x16", "--dtype", "float32", "--no-compile")
+    rows = [[cell.strip() for cell in line.split("|")] for line in table.splitlines()[2:] if "|" in line]
+    assert [row[1] for row in rows] == ["rope"] * 2 + ["rope interleaved"] * 2 + ["softplus"] * 2
+    assert [row[4] for row in rows] == ["forward", "forward+backward"] * 3
+    assert "geometric mean" in table
+
+
+def test_the_demo_model_learns_alike_with_and_without_opkiln():
+    script = Path(__file__).parents[1] / "examples" / "tiny_lm.py"
+    output = subprocess.run(
+        [sys.executable, script, "--steps", "25"], capture_output=True, text=True, check=True
+    )
+    first, last = ([float(loss) for loss in line.split()[1:]] for line in output.stdout.splitlines()[2:4])
+    assert last[1] < first[1] - 2
+    assert [first[1], last[1]] == pytest.approx([first[0], last[0]], abs=2e-3)
