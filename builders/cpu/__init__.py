@@ -23,8 +23,10 @@ if TYPE_CHECKING:
 
 # Kernels arrive vectorised, so -O1 runs as fast as -O2 and compiles in far less time. Contraction is
 # off so that a value computed twice, as in a loop and its tail, is the same value.
-_FLAGS = ("-std=gnu11", "-O1", "-pipe", "-fPIC", "-fvisibility=hidden", "-fwrapv", "-fno-strict-aliasing")
-_FLAGS += ("-ffp-contract=off", "-fno-math-errno", "-Wno-psabi")
+_FLAGS = (
+    "-std=gnu11", "-O1", "-pipe", "-fPIC", "-fvisibility=hidden", "-fwrapv", "-fno-strict-aliasing",
+    "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi",
+)  # fmt: skip
 _HEADERS = ("abi.h", *(f"vector/{name}.h" for name in ("kernel", "driver", "simd", "storage", "maths")))
 _KERNEL_FILES = 2
 _LIBRARY = "library.so"

@@ -191,7 +191,7 @@ class NotImplementedBuilder(OpBuilder):
             "Calling the op itself falls back to plain framework ops."
         )
 
-    def _refuse(self, *_: object) -> NoReturn:
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise OpNotImplementedError(self.reason)
 
     _resolve_target = _render = _build_key = _plan = _check_runnable = _launcher = _recipe = _refuse

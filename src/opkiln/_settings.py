@@ -92,21 +92,25 @@ def c_compiler() -> list[str] | None:
 
 def cache_dir() -> Path | None:
     text = _text("OPKILN_CACHE_DIR")
-    return Path(text).expanduser().absolute() if text else None
+    try:
+        return Path(text).expanduser().absolute() if text else None
+    except RuntimeError:
+        raise SettingError(f"OPKILN_CACHE_DIR={text!r} starts at no known home. Give a full path.") from None
 
 
 def user_cache_home() -> Path | None:
     if (text := _text("XDG_CACHE_HOME")) and Path(text).is_absolute():
         return Path(text)
     try:
-        return Path.home() / ".cache"
+        home = Path.home()
     except RuntimeError:  # no HOME and no passwd entry
         return None
+    return home / ".cache" if home.is_absolute() else None
 
 
 def tool_environment(tool_folder: Path, scratch: Path) -> dict[str, str]:
     """The environment for a compiler: English messages, and its assembler and linker within reach."""
-    search_path = os.pathsep.join(filter(None, [os.environ.get("PATH"), str(tool_folder)]))
+    search_path = os.pathsep.join(filter(None, [os.environ.get("PATH"), str(tool_folder), os.defpath]))
     return {**os.environ, "PATH": search_path, "LC_ALL": "C", "TMPDIR": str(scratch)}
 
 

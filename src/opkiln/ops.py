@@ -4,9 +4,18 @@ Any package can add to it, through the entry point group `opkiln.ops`.
 """
 
 import contextlib as _contextlib
+import sys as _sys
 
 from opkiln import _errors, _registry
 from opkiln._op import OpLike as _OpLike
+
+
+def _is_import_statement() -> bool:
+    """Whether `from opkiln.ops import ...` is what called `__getattr__`."""
+    from opcode import opname
+
+    frame = _sys._getframe(1).f_back
+    return frame is not None and opname[frame.f_code.co_code[frame.f_lasti]] == "IMPORT_FROM"
 
 
 def __getattr__(name: str) -> _OpLike:
@@ -17,6 +26,8 @@ def __getattr__(name: str) -> _OpLike:
     try:
         op: _OpLike = _registry.catalogue_op(name)
     except _errors.UnknownNameError as error:
+        if _is_import_statement():  # which would replace an AttributeError, and lose the suggestion
+            raise ImportError(str(error), name=__name__) from None
         raise AttributeError(str(error)) from None  # Python's protocol for a missing name, as hasattr expects
 
     from opkiln._builder import get_builder

@@ -26,7 +26,9 @@ class Entry(NamedTuple):
 
 
 def _checksum(manifest: dict[str, Any]) -> str:
-    return key_of(json.dumps({name: manifest[name] for name in manifest if name != "checksum"}, sort_keys=True))
+    return key_of(
+        json.dumps({name: manifest[name] for name in manifest if name != "checksum"}, sort_keys=True)
+    )
 
 
 def read(folder: Path) -> Entry | None:
@@ -115,7 +117,7 @@ def _is_foreign(folder: Path) -> bool:
 
 
 def prune(unused_seconds: float) -> int:
-    """Remove damaged and unused entries, and what failed or killed builds left. Returns the entries removed."""
+    """Remove damaged and unused entries, and what failed or killed builds left. Counts those entries."""
     root, now = folders.writable_root(), time.time()
     removed = 0
     for op_folder in _children(root / "entries"):

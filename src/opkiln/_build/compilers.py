@@ -56,6 +56,13 @@ def find(candidates: Sequence[Sequence[str]], trial: Trial, remedy: str) -> Comp
     raise CannotBuildError(f"no working C compiler: {'; '.join(refusals)}. {remedy}")
 
 
+def forget_trials() -> None:
+    """After a failed build: a compiler can lose its linker or headers while its own file stays the same."""
+    for passed in (folders.writable_root() / "compilers").glob("*.json"):
+        with contextlib.suppress(OSError):
+            passed.unlink()
+
+
 def _prove(words: Sequence[str], trial: Trial) -> Compiler:
     """A passed trial is remembered for as long as the programs' files stay as they are."""
     first = shutil.which(words[0])
@@ -98,7 +105,9 @@ def _prove(words: Sequence[str], trial: Trial) -> Compiler:
 def _try(command: tuple[str, ...], programs: list[Path], trial: Trial, folder: Path) -> dict[str, str]:
     for name, text in trial.files.items():
         (folder / name).write_text(text, encoding="utf-8")
-    listing = _output([*command, "-dM", "-E", "-x", "c", os.devnull], folder, "does not answer as a C compiler")
+    listing = _output(
+        [*command, "-dM", "-E", "-x", "c", os.devnull], folder, "does not answer as a C compiler"
+    )
     defines = sorted(line for line in listing.splitlines() if line.startswith("#define "))
     macros = {name: value for _, name, value, *_ in (f"{line} ".split(" ") for line in defines)}
     if "__clang__" in macros:
@@ -112,6 +121,8 @@ def _try(command: tuple[str, ...], programs: list[Path], trial: Trial, folder: P
         raise _Unusable(f"is {family} {version[0]}, and {_OLDEST[family]} or later is needed")
     if trial.machine_macro not in macros:
         raise _Unusable(f"does not compile for {trial.machine_macro.strip('_')}")
+    if "__FAST_MATH__" in macros:  # such a library also switches denormals off for the whole process
+        raise _Unusable("turns on -ffast-math, which would make kernels wrong")
     build = [*command, *trial.flags, "trial.c", "-o", "trial.so", *trial.libraries]
     _output(build, folder, "fails a trial build")
     if not (folder / "trial.so").exists():
@@ -124,7 +135,7 @@ def _try(command: tuple[str, ...], programs: list[Path], trial: Trial, folder: P
 def _output(command: list[str], folder: Path, failure: str) -> str:
     import subprocess
 
-    from opkiln._build.ninja import first_diagnostic
+    from opkiln._build.ninja import first_diagnostic, ran_out_of_space
 
     try:
         done = subprocess.run(
@@ -140,5 +151,8 @@ def _output(command: list[str], folder: Path, failure: str) -> str:
     except OSError as error:
         raise _Unusable(f"cannot be started ({error.strerror})") from None
     if done.returncode:
-        raise _Unusable(f"{failure} ({first_diagnostic(done.stderr.decode(errors='replace'))})")
+        said = done.stderr.decode(errors="replace")
+        if ran_out_of_space(said):  # no fault of this compiler's, so no reason to try another
+            raise OSError(first_diagnostic(said))
+        raise _Unusable(f"{failure} ({first_diagnostic(said)})")
     return done.stdout.decode(errors="replace")

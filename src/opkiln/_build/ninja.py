@@ -14,6 +14,7 @@ from opkiln._build.plan import BuildPlan
 from opkiln._errors import BuildError, CannotBuildError
 
 _DIAGNOSTIC = re.compile(r"\b(error|fatal)\b|undefined reference|cannot find|not found|killed", re.IGNORECASE)
+_OUT_OF_SPACE = ("No space left", "File size limit", "File too large", "Disk quota")
 _NINJA_OWN = re.compile(r"FAILED:|ninja: (build stopped|Entering)|\[\d+/\d+\]")
 
 
@@ -41,7 +42,10 @@ def script(plan: BuildPlan) -> str:
         command = shlex.join(step.command)
         if "\n" in command or "\r" in command:
             raise BuildError(f"a build command holds a line break, which ninja cannot run: {command!r}")
-        lines += [f"build {step.output}: run {' '.join(step.inputs)}", f"  line = {command.replace('$', '$$')}"]
+        lines += [
+            f"build {step.output}: run {' '.join(step.inputs)}",
+            f"  line = {command.replace('$', '$$')}",
+        ]
     return "\n".join(lines) + "\n"
 
 
@@ -72,6 +76,10 @@ def run(plan: BuildPlan, folder: Path) -> tuple[bool, str]:
         output += f"\nerror: ninja was ended by a signal: {signal.strsignal(-process.returncode)}"
     # A program that ignores SIGCHLD sees every exit status as 0.
     return process.returncode == 0 and (folder / plan.steps[-1].output).exists(), output
+
+
+def ran_out_of_space(output: str) -> bool:
+    return any(sign in output for sign in _OUT_OF_SPACE)
 
 
 def first_diagnostic(output: str) -> str:

@@ -5,16 +5,15 @@ import time
 from pathlib import Path
 
 from opkiln import _settings
-from opkiln._build import cache, folders
+from opkiln._build import cache, compilers, folders
 from opkiln._build.plan import Recipe
 from opkiln._errors import BuildError, CannotBuildError, SettingError
-
-_OUT_OF_SPACE = ("No space left", "File size limit", "File too large", "Disk quota")
 
 
 def look_up(recipe: Recipe) -> cache.Entry | str:
     """The entry to use, or the build key to build it under. Raises if neither can be had."""
     jit_allowed = _settings.jit_allowed()
+    _settings.verbose()  # a bad value would stop the build, so the report must hear of it too
     try:
         if not jit_allowed:
             raise CannotBuildError(
@@ -67,14 +66,19 @@ def _build(recipe: Recipe, build_key: str, verbose: bool) -> cache.Entry:
     plan = recipe.plan()
     with folders.private_folder() as folder:
         if verbose:
-            _settings.announce("\n  ".join([f"building {recipe.title}", *(" ".join(s.command) for s in plan.steps)]))
+            _settings.announce(
+                "\n  ".join([f"building {recipe.title}", *(" ".join(s.command) for s in plan.steps)])
+            )
         succeeded, output = ninja.run(plan, folder)
         if not succeeded:
             problem = f"{recipe.title} failed to build: {ninja.first_diagnostic(output)}"
-            if any(sign in output for sign in _OUT_OF_SPACE):
+            if ninja.ran_out_of_space(output):
                 raise BuildError(f"{problem}\nThere was no room to write. {_space_advice()}")
+            compilers.forget_trials()
             (folder / plan.steps[-1].output).unlink(missing_ok=True)
-            raise BuildError(f"{problem}\nThe log is {_keep_failure(folder, recipe, output)}, beside the sources.")
+            raise BuildError(
+                f"{problem}\nThe log is {_keep_failure(folder, recipe, output)}, beside the sources."
+            )
         entry = cache.publish(folder, recipe, build_key, plan)
     if verbose or not recipe.quiet:
         _settings.announce(f"built {recipe.title} in {time.monotonic() - started:.2f} s")
