@@ -26,7 +26,7 @@ def executable() -> str:
     try:
         from ninja import BIN_DIR
     except ImportError:
-        BIN_DIR = None
+        BIN_DIR = ""
     if found := (BIN_DIR and shutil.which("ninja", path=BIN_DIR)) or shutil.which("ninja"):
         return str(found)
     raise CannotBuildError("ninja was not found. Install it with `pip install ninja`.")
