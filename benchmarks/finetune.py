@@ -38,9 +38,7 @@ def train(name: str, fused: bool, steps: int, pipe: Connection) -> None:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        pipe.send(
-            (loss.item(), time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-        )
+        pipe.send((loss.item(), time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
 
 
 def main() -> None:
@@ -62,9 +60,7 @@ def main() -> None:
         for name, pipe in pipes.items():
             pipe.send("step")
             results[name].append(pipe.recv())
-        report = (
-            f"{name} loss {steps[-1][0]:.5f} in {steps[-1][1]:.1f} s" for name, steps in results.items()
-        )
+        report = (f"{name} loss {steps[-1][0]:.5f} in {steps[-1][1]:.1f} s" for name, steps in results.items())
         print(f"step {step + 1}: {', '.join(report)}", flush=True)
 
     # The first step also makes the optimizer's state.

@@ -42,13 +42,9 @@ print(time.perf_counter() - started, len(started_processes))
 
 
 def seconds(setup: str, statement: str, cache: str, may_start_processes: bool = True) -> float:
-    places = {
-        name: f"{cache}/{name}" for name in ("OPKILN_CACHE_DIR", "TVM_FFI_CACHE_DIR", "TORCH_EXTENSIONS_DIR")
-    }
+    places = {name: f"{cache}/{name}" for name in ("OPKILN_CACHE_DIR", "TVM_FFI_CACHE_DIR", "TORCH_EXTENSIONS_DIR")}
     code = CHILD.format(setup=setup, statement=statement)
-    done = subprocess.run(
-        [sys.executable, "-c", code], env=os.environ | places, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-c", code], env=os.environ | places, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
     elapsed, processes = done.stdout.splitlines()[-1].split()

@@ -34,9 +34,7 @@ def chart(rows: Sequence[_bench.Row], path: Path) -> None:
             panel.set_title(f"{', '.join(column)}, {passes}", fontsize=10)
     panels[0][0].invert_yaxis()
     figure.supxlabel("speed, in % of a memory copy's")
-    figure.legend(
-        *panels[0][0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
-    )
+    figure.legend(*panels[0][0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(path, dpi=80)
 
 
@@ -45,14 +43,10 @@ def one_row() -> str:
     for op in (ops.rms_norm, ops.swiglu):
         for dtype in (torch.float32, torch.bfloat16):
             [case] = cases(op, 1, 4096, dtype)
-            seconds = race(
-                {"opkiln": partial(op, *case.args), "eager": partial(case.peer, *case.args)}, rounds=51
-            )
+            seconds = race({"opkiln": partial(op, *case.args), "eager": partial(case.peer, *case.args)}, rounds=51)
             ours, eager = seconds["opkiln"] * 1e6, seconds["eager"] * 1e6
             lines.append([case.name, str(dtype)[6:], ours, eager, eager / ours])
-    return tabulate(
-        lines, ["op at 1x4096", "dtype", "opkiln us", "eager us", "speed-up"], "github", floatfmt=".2f"
-    )
+    return tabulate(lines, ["op at 1x4096", "dtype", "opkiln us", "eager us", "speed-up"], "github", floatfmt=".2f")
 
 
 def main() -> None:

@@ -39,9 +39,7 @@ class ForeachLamb(torch.optim.Optimizer):
         torch._foreach_add_(roots, 1e-6)
         updates = torch._foreach_mul(params, group["weight_decay"])
         torch._foreach_addcdiv_(updates, first, roots, 1 / (1 - 0.9**self.count))
-        torch._foreach_mul_(
-            updates, torch._foreach_div(torch._foreach_norm(params), torch._foreach_norm(updates))
-        )
+        torch._foreach_mul_(updates, torch._foreach_div(torch._foreach_norm(params), torch._foreach_norm(updates)))
         torch._foreach_add_(params, updates, alpha=-group["lr"])
 
 
@@ -91,9 +89,7 @@ def main() -> None:
     for name in parser.parse_args().optimizers:
         for label, size in SIZES.items():
             for dtype in (torch.float32, torch.bfloat16):
-                working = {
-                    rival: make for rival, make in RIVALS[name].items() if updates_parameters(make, dtype)
-                }
+                working = {rival: make for rival, make in RIVALS[name].items() if updates_parameters(make, dtype)}
                 if left_out := RIVALS[name].keys() - working.keys():
                     print(f"{name}: left out for not updating {dtype} parameters: {', '.join(left_out)}")
                 # One step a turn: as in training, a step does not find its tensors in the cache.
@@ -101,9 +97,7 @@ def main() -> None:
                 seconds = race(steps, rounds=31, turn_seconds=0)
                 ours = seconds.pop("opkiln")
                 best = min(seconds, key=seconds.__getitem__)
-                rows.append(
-                    [name, label, str(dtype)[6:], ours * 1e3, seconds[best] * 1e3, best, seconds[best] / ours]
-                )
+                rows.append([name, label, str(dtype)[6:], ours * 1e3, seconds[best] * 1e3, best, seconds[best] / ours])
     headers = ["optimizer", "tensors", "dtype", "opkiln ms", "best peer ms", "best peer", "speed-up"]
     print(tabulate(rows, headers, "github", floatfmt=".2f"))
 

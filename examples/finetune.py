@@ -17,9 +17,7 @@ def load_batches(model_name: str, count: int, batch_size: int, length: int) -> t
     tokens = AutoTokenizer.from_pretrained(model_name)(text, verbose=False)["input_ids"]
     needed = count * batch_size * length
     if needed > len(tokens):
-        raise SystemExit(
-            f"That needs {needed} tokens, but the text has {len(tokens)}. Use fewer or shorter batches."
-        )
+        raise SystemExit(f"That needs {needed} tokens, but the text has {len(tokens)}. Use fewer or shorter batches.")
     return torch.tensor(tokens[:needed]).view(count, batch_size, length)
 
 
@@ -52,9 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a Hugging Face name or a folder")
     parser.add_argument("--steps", type=positive, default=8)
-    parser.add_argument(
-        "--batches", type=positive, default=2, help="how many batches the steps cycle through"
-    )
+    parser.add_argument("--batches", type=positive, default=2, help="how many batches the steps cycle through")
     parser.add_argument("--batch-size", type=positive, default=2)
     parser.add_argument("--length", type=positive, default=64, help="tokens in each sequence")
     parser.add_argument("--lr", type=float, default=1e-4)

@@ -53,13 +53,9 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, ops: Ops) -> Tensor:
         normed = ops.rms_norm(x, self.attention_norm)
-        query, key, value = (
-            layer(normed).unflatten(-1, (HEADS, -1)) for layer in (self.query, self.key, self.value)
-        )
+        query, key, value = (layer(normed).unflatten(-1, (HEADS, -1)) for layer in (self.query, self.key, self.value))
         heads = (each.transpose(1, 2) for each in (ops.rope(query, cos, sin), ops.rope(key, cos, sin), value))
-        x = x + self.mix(
-            functional.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2)
-        )
+        x = x + self.mix(functional.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
         normed = ops.rms_norm(x, self.mlp_norm)
         return x + self.down(ops.swiglu(self.gate(normed), self.up(normed)))
 
@@ -93,9 +89,7 @@ def main() -> None:
     models = {name: copy.deepcopy(start) for name in RIVALS}
     optimizers = {name: RIVALS[name].optimizer(models[name].parameters(), lr=3e-3) for name in RIVALS}
     seconds: dict[str, list[float]] = {name: [] for name in RIVALS}
-    print(
-        f"Training {sum(p.numel() for p in start.parameters()):,} parameters on {len(text):,} bytes of text."
-    )
+    print(f"Training {sum(p.numel() for p in start.parameters()):,} parameters on {len(text):,} bytes of text.")
     print(f"{'step':>5} {'torch loss':>12} {'opkiln loss':>12}")
     for step in range(1, steps + 1):
         batch = text.unfold(0, CONTEXT + 1, 1)[torch.randint(len(text) - CONTEXT, (BATCH,))]

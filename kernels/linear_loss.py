@@ -14,13 +14,9 @@ def _check(hidden: Any, weight: Any, target: Any, bias: Any, reduction: str, chu
     def refuse(problem: str) -> None:
         raise opkiln.ArgumentError(f"linear_cross_entropy: {problem}.")
 
-    tensors = {"hidden": hidden, "weight": weight, "target": target} | (
-        {} if bias is None else {"bias": bias}
-    )
+    tensors = {"hidden": hidden, "weight": weight, "target": target} | ({} if bias is None else {"bias": bias})
     for name, tensor in tensors.items():
-        if not hasattr(tensor, "shape") or hasattr(tensor, "requires_grad") != hasattr(
-            hidden, "requires_grad"
-        ):
+        if not hasattr(tensor, "shape") or hasattr(tensor, "requires_grad") != hasattr(hidden, "requires_grad"):
             refuse(f"{name!r} must be a tensor of the same framework as the others")
         if getattr(tensor, "device", "cpu") != getattr(hidden, "device", "cpu"):
             refuse(f"{name!r} is on {tensor.device}, but 'hidden' is on {hidden.device}")
@@ -33,9 +29,7 @@ def _check(hidden: Any, weight: Any, target: Any, bias: Any, reduction: str, chu
             f"'weight' has shape {tuple(weight.shape)}, but needs (classes, features) for 'hidden' {tuple(hidden.shape)}"
         )
     if tuple(target.shape) != tuple(hidden.shape[:-1]):
-        refuse(
-            f"'target' has shape {tuple(target.shape)}, but needs one class per row: {tuple(hidden.shape[:-1])}"
-        )
+        refuse(f"'target' has shape {tuple(target.shape)}, but needs one class per row: {tuple(hidden.shape[:-1])}")
     if bias is not None and tuple(bias.shape) != (weight.shape[0],):
         refuse(f"'bias' has shape {tuple(bias.shape)}, but needs one value per class: ({weight.shape[0]},)")
     if reduction not in ("mean", "sum", "none"):
@@ -51,18 +45,14 @@ def _chunk_rows(rows: int, classes: int) -> int:
     return max(1, -(-rows // chunks))
 
 
-def _with_numpy(
-    hidden: Any, weight: Any, target: Any, bias: Any, options: Any, reduction: str, rows: int
-) -> Any:
+def _with_numpy(hidden: Any, weight: Any, target: Any, bias: Any, options: Any, reduction: str, rows: int) -> Any:
     import numpy as np
 
     pieces = []
     for first in range(0, max(len(hidden), 1), rows):
         logits = hidden[first : first + rows] @ weight.T
         logits = logits if bias is None else logits + bias
-        pieces.append(
-            cross_entropy_rows(logits, target[first : first + rows], *options, "none", logits.itemsize < 4)
-        )
+        pieces.append(cross_entropy_rows(logits, target[first : first + rows], *options, "none", logits.itemsize < 4))
     losses = np.concatenate(pieces)
     if reduction == "none":
         return losses

@@ -30,9 +30,7 @@ class _Problem(NamedTuple):
         return linear(self.hidden[chunk], self.weight, self.bias)
 
     def losses_of(self, logits: Tensor, chunk: slice) -> Any:
-        return cross_entropy_rows(
-            logits, self.target[chunk], *self.options, "none", logits.dtype.itemsize < 4
-        )
+        return cross_entropy_rows(logits, self.target[chunk], *self.options, "none", logits.dtype.itemsize < 4)
 
     def losses(self) -> Tensor:
         return torch.cat([self.losses_of(self.logits(chunk), chunk) for chunk in self.chunks()])
@@ -79,9 +77,7 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight, bias, problem.target)
         ctx.settings, ctx.gradients = problem[4:], None
         if total and weight.dtype != torch.float16:
-            losses, ctx.gradients = problem.losses_and_gradients(
-                hidden.new_ones(len(hidden)), ctx.needs_input_grad
-            )
+            losses, ctx.gradients = problem.losses_and_gradients(hidden.new_ones(len(hidden)), ctx.needs_input_grad)
         else:
             losses = problem.losses()
         return losses.sum() if total else losses
@@ -121,9 +117,7 @@ def chunked_loss(
                 f"linear_cross_entropy: {name!r} has dtype {tensor.dtype}, but 'hidden' has {hidden.dtype}."
             )
     problem = _Problem(hidden, weight, bias, target, options, rows)
-    training = torch.is_grad_enabled() and any(
-        each is not None and each.requires_grad for each in problem[:3]
-    )
+    training = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in problem[:3])
     if torch.compiler.is_compiling():
         # The compiler cannot trace a nested autograd call, but it can recompute each chunk.
         def losses(chunk: slice) -> Any:

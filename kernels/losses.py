@@ -26,9 +26,7 @@ def cross_entropy_rows(
     smoothed = (1 - label_smoothing) * loss + label_smoothing * (peak - kl.mean(logits))
     loss = kl.where(counted, log_total + kl.where(label_smoothing > 0, smoothed, loss), 0)
     known = (target >= 0) & (target < kl.width(logits))
-    loss = kl.require(
-        loss, known | ~counted, "'target' holds a class that is out of range and is not ignore_index"
-    )
+    loss = kl.require(loss, known | ~counted, "'target' holds a class that is out of range and is not ignore_index")
     if reduction != "none":
         loss = kl.sum(loss, axis=None)
     if reduction == "mean":

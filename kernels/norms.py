@@ -25,9 +25,7 @@ def add_rms_norm(
 
 
 @opkiln.op
-def layer_norm(
-    x: kl.Tensor, weight: kl.Tensor | None, bias: kl.Tensor | None, eps: float = 1e-5
-) -> kl.Tensor:
+def layer_norm(x: kl.Tensor, weight: kl.Tensor | None, bias: kl.Tensor | None, eps: float = 1e-5) -> kl.Tensor:
     """(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias."""
     y = _rms_normalised(x - kl.mean(x), weight, eps)
     return y if bias is None else y + bias

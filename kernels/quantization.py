@@ -9,9 +9,7 @@ Bits = Literal[8, 4]
 
 
 @opkiln.op
-def quantize_rows(
-    x: kl.Tensor, bits: Bits = 8, symmetric: bool = True
-) -> tuple[kl.Tensor, kl.Tensor, kl.Tensor]:
+def quantize_rows(x: kl.Tensor, bits: Bits = 8, symmetric: bool = True) -> tuple[kl.Tensor, kl.Tensor, kl.Tensor]:
     x = kl.stop_gradient(x)
     top = 2 ** (bits - 1) - 1
     if symmetric:
@@ -58,9 +56,7 @@ def _shape(name: str, label: str, tensor: Any) -> tuple[int, ...]:
 
 
 @opkiln.composite(quantize_rows)
-def quantize(
-    x: Any, *, bits: Bits = 8, group_size: int | None = None, symmetric: bool = True
-) -> tuple[Any, Any, Any]:
+def quantize(x: Any, *, bits: Bits = 8, group_size: int | None = None, symmetric: bool = True) -> tuple[Any, Any, Any]:
     """Returns q as int8, and a float32 scale and offset for each group. A group is a whole row by default.
 
     With 4 bits, q holds two values in each byte, the even element in the low half. Symmetric levels run

@@ -5,9 +5,7 @@ from opkiln import lang as kl
 
 
 @opkiln.op(weights=[])
-def lstm_cell(
-    input_gates: kl.Tensor, hidden_gates: kl.Tensor | None, cell: kl.Tensor
-) -> tuple[kl.Tensor, kl.Tensor]:
+def lstm_cell(input_gates: kl.Tensor, hidden_gates: kl.Tensor | None, cell: kl.Tensor) -> tuple[kl.Tensor, kl.Tensor]:
     """The new hidden state and cell state, from x @ W_ih.T + b_ih and h @ W_hh.T + b_hh.
 
     `hidden_gates` may be None where the two are already added up.

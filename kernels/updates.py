@@ -22,9 +22,7 @@ def _assign(param: kl.InOut, master: kl.InOut | None, value: kl.Tensor) -> None:
         master[...] = value
 
 
-def _update_moments(
-    exp_avg: kl.InOut, exp_avg_sq: kl.InOut, grad: kl.Tensor, beta1: float, beta2: float
-) -> None:
+def _update_moments(exp_avg: kl.InOut, exp_avg_sq: kl.InOut, grad: kl.Tensor, beta1: float, beta2: float) -> None:
     exp_avg[...] = beta1 * exp_avg + (1 - beta1) * grad
     exp_avg_sq[...] = beta2 * exp_avg_sq + (1 - beta2) * grad * grad
 
@@ -50,9 +48,7 @@ def adam_step(
 ) -> None:
     """AdamW, or Adam without `decoupled_weight_decay`. `step` counts from 1. AMSGrad with `max_exp_avg_sq`."""
     value = param if master is None else master
-    grad = _with_l2(
-        _gradient(grad, grad_scale, maximize), value, kl.where(decoupled_weight_decay, 0, weight_decay)
-    )
+    grad = _with_l2(_gradient(grad, grad_scale, maximize), value, kl.where(decoupled_weight_decay, 0, weight_decay))
     _update_moments(exp_avg, exp_avg_sq, grad, beta1, beta2)
     square = exp_avg_sq
     if max_exp_avg_sq is not None:

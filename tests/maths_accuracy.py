@@ -105,8 +105,6 @@ def assert_narrowing_rounds_as_torch(load):
     overflow = torch.tensor([65520.0, (2 - 2**-8) * 2.0**127, _SINGLE.max], dtype=torch.float64)
     # Rounding these as numbers would carry into the sign, or leave an infinity.
     nans = torch.tensor([0x7F800001, 0x7FFFFFFF, -1, -0x7FFFFF], dtype=torch.int32).view(torch.float32)
-    x = torch.cat(
-        [_with_neighbours(torch.cat([*values, *ties, overflow, -overflow]).float()), nans, sweep(512)]
-    )
+    x = torch.cat([_with_neighbours(torch.cat([*values, *ties, overflow, -overflow]).float()), nans, sweep(512)])
     for actual, dtype in zip(load(narrowed)(x), HALVES, strict=True):
         _assert_same_bits(actual, x.to(dtype))

@@ -46,15 +46,11 @@ class RemoteLauncher(Launcher):
         assert count.value == 1, "lists are not shipped"
         words = struct.unpack(f"={len(items) // 8}q", items)
         sizes = {storage.data_ptr(): storage.nbytes() for storage in self._storages}
-        sizes |= {
-            ctypes.addressof(a): ctypes.sizeof(a) for a in self._layouts if ctypes.addressof(a) in words
-        }
+        sizes |= {ctypes.addressof(a): ctypes.sizeof(a) for a in self._layouts if ctypes.addressof(a) in words}
         regions = list(sizes.items())
 
         def relative(word):
-            inside = (
-                (n, word - start) for n, (start, size) in enumerate(regions) if 0 <= word - start < size
-            )
+            inside = ((n, word - start) for n, (start, size) in enumerate(regions) if 0 <= word - start < size)
             return struct.pack("=2q", *next(inside, (-1, word)))
 
         request = [_counted(name.encode()) for name in call]

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FLOATS, assert_matches, run_python
+from opkiln.builders.cpu.launcher import CPULauncher
 
 import opkiln
 from opkiln import lang as kl
 from opkiln import ops
-from opkiln.builders.cpu.launcher import CPULauncher
+from support import FLOATS, assert_matches, run_python
 
 
 @opkiln.op
@@ -169,9 +169,7 @@ def test_awkward_layouts(dtype):
         x.view(2, 2, 3, 2, 2, 2, 5, 3, 2, 2, 25).permute(9, 7, 5, 3, 1, 0, 2, 4, 6, 8, 10),
     ):
         weight = torch.randn(view.shape[-1] * 2).to(dtype)[::2]
-        assert_matches(
-            ops.rms_norm(view, weight), F.rms_norm(view.double(), weight.shape, weight.double(), 1e-6)
-        )
+        assert_matches(ops.rms_norm(view, weight), F.rms_norm(view.double(), weight.shape, weight.double(), 1e-6))
         assert_matches(ops.swiglu(view, weight), F.silu(view.double()) * weight.double())
 
 

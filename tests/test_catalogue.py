@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FLOATS, assert_matches
 
 import opkiln
 from opkiln import ops
+from support import FLOATS, assert_matches
 
 
 def rotate_half(x, cos, sin):
@@ -33,9 +33,7 @@ def torch_gru(input_gates, hidden_gates, hidden):
     width = hidden.shape[-1]
     eye, zero = torch.eye(3 * width).double(), torch.zeros(3 * width, width).double()
     rows = zip(*(each.flatten(0, -2) for each in (input_gates, hidden_gates, hidden)), strict=True)
-    return torch.cat([torch.gru_cell(x[None], h[None], eye, zero, None, b) for x, b, h in rows]).view(
-        hidden.shape
-    )
+    return torch.cat([torch.gru_cell(x[None], h[None], eye, zero, None, b) for x, b, h in rows]).view(hidden.shape)
 
 
 def rms(x, weight=None):
@@ -100,9 +98,7 @@ def test_outputs_and_gradients(case, dtype):
     sizes = [((2, 3), 37), ((1,), 16), ((5, 41), 203)]
     for rows, width in sizes:
         for weight_dtype in {dtype, torch.float32}:
-            compare(
-                lambda *t: op(*t, **options), reference, arguments(spec, rows, width, dtype, weight_dtype)
-            )
+            compare(lambda *t: op(*t, **options), reference, arguments(spec, rows, width, dtype, weight_dtype))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -117,17 +113,13 @@ def test_every_tail_length(case):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(
-    ("dtype", "numpy_dtype"), [(torch.float16, np.float16), (torch.bfloat16, ml_dtypes.bfloat16)]
-)
+@pytest.mark.parametrize(("dtype", "numpy_dtype"), [(torch.float16, np.float16), (torch.bfloat16, ml_dtypes.bfloat16)])
 def test_numpy_gives_the_same_bits_as_torch(case, dtype, numpy_dtype):
     name, options, _, spec = CASES[case]
     tensors = arguments(spec, (300,), 130, dtype)
     arrays = [t.float().numpy().astype(numpy_dtype) for t in tensors]
     op = getattr(ops, name)
-    for array, tensor in zip(
-        as_tuple(op(*arrays, **options)), as_tuple(op(*tensors, **options)), strict=True
-    ):
+    for array, tensor in zip(as_tuple(op(*arrays, **options)), as_tuple(op(*tensors, **options)), strict=True):
         assert (type(array), array.dtype) == (np.ndarray, numpy_dtype)
         assert np.array_equal(array.astype(np.float32), tensor.float().numpy())
 
@@ -136,9 +128,7 @@ def test_numpy_gives_the_same_bits_as_torch(case, dtype, numpy_dtype):
 @pytest.mark.parametrize("case", CASES)
 def test_the_float64_fallback(case, allow_fallback):
     name, options, reference, spec = CASES[case]
-    compare(
-        lambda *t: getattr(ops, name)(*t, **options), reference, arguments(spec, (2, 3), 5, torch.float64)
-    )
+    compare(lambda *t: getattr(ops, name)(*t, **options), reference, arguments(spec, (2, 3), 5, torch.float64))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -293,9 +283,7 @@ def test_linear_cross_entropy(reduction, chunk_size):
     tensors = [torch.randn(2, 9, 16), torch.randn(301, 16) / 4, torch.randn(301)]
     compare(ours, theirs, tensors)
     arrays = [t.detach().numpy() for t in tensors]
-    with_numpy = ops.linear_cross_entropy(
-        *arrays[:2], target.numpy(), arrays[2], chunk_size=chunk_size, **options
-    )
+    with_numpy = ops.linear_cross_entropy(*arrays[:2], target.numpy(), arrays[2], chunk_size=chunk_size, **options)
     assert_matches(torch.from_numpy(with_numpy), theirs(*(t.double() for t in tensors)))
 
 
@@ -335,9 +323,7 @@ def test_linear_cross_entropy_never_holds_all_the_logits():
     hidden, weight = torch.randn(512, 8, requires_grad=True), torch.randn(4000, 8, requires_grad=True)
     with torch.profiler.profile(profile_memory=True) as profile:
         ops.linear_cross_entropy(hidden, weight, labels((512,), 4000), chunk_size=32).backward()
-    changes = sorted(
-        (e.start_ns(), e.nbytes()) for e in profile.profiler.kineto_results.events() if e.nbytes()
-    )
+    changes = sorted((e.start_ns(), e.nbytes()) for e in profile.profiler.kineto_results.events() if e.nbytes())
     peak = max(np.cumsum([change for _, change in changes]))
     assert 32 * 4000 * 4 <= peak < 512 * 4000 * 4 / 4
 

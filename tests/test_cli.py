@@ -94,9 +94,7 @@ def test_bench_times_catalogue_and_user_ops(opkiln):
 
 def test_the_demo_model_learns_alike_with_and_without_opkiln():
     script = Path(__file__).parents[1] / "examples" / "tiny_lm.py"
-    output = subprocess.run(
-        [sys.executable, script, "--steps", "25"], capture_output=True, text=True, check=True
-    )
+    output = subprocess.run([sys.executable, script, "--steps", "25"], capture_output=True, text=True, check=True)
     first, last = ([float(loss) for loss in line.split()[1:]] for line in output.stdout.splitlines()[2:4])
     assert last[1] < first[1] - 2
     assert [first[1], last[1]] == pytest.approx([first[0], last[0]], abs=2e-3)

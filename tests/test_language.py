@@ -4,10 +4,10 @@ from typing import Literal
 import numpy as np
 import pytest
 import torch
-from support import assert_matches
 
 import opkiln
 from opkiln import lang as kl
+from support import assert_matches
 
 NAN, INF = math.nan, math.inf
 
@@ -75,9 +75,7 @@ def test_the_branch_not_taken_adds_exactly_zero(dtype, allow_fallback):
 def test_scalars_are_computed_in_double_and_never_rebuild():
     @opkiln.op(standard=[{"x": kl.float32}])
     def corrected(x: kl.Tensor, beta: float, step: int, negate: kl.Flag = False):
-        value = (
-            kl.where(~negate & (step > 0), 1, -1) * kl.sqrt(abs(1 - beta**step)) * kl.exp(kl.minimum(beta, 0))
-        )
+        value = kl.where(~negate & (step > 0), 1, -1) * kl.sqrt(abs(1 - beta**step)) * kl.exp(kl.minimum(beta, 0))
         return x * value
 
     x = torch.ones(3)
@@ -131,9 +129,7 @@ def test_integers_are_exact(dtype):
         mixed = ((n * 70001 + 1) ^ (n << 9)) & ~(n >> 2) | 1
         return mixed, -abs(n) + m.sign(n), n == n * 2 - 1, m.minimum(n * n, n + 5), m.where(n > 3, n, 2**40)
 
-    op = unary(
-        lambda n: (*maths(n, kl), kl.sum(n), kl.amax(n, axis=None), kl.cast(n, kl.int8)), kl.IntTensor, dtype
-    )
+    op = unary(lambda n: (*maths(n, kl), kl.sum(n), kl.amax(n, axis=None), kl.cast(n, kl.int8)), kl.IntTensor, dtype)
     info = torch.iinfo(getattr(torch, dtype))
     n = torch.randint(info.min, info.max, (3, 21))
     n[0, :3] = torch.tensor([info.min, info.max, 1])
@@ -208,9 +204,7 @@ def test_options_optional_arguments_and_ops_inside_ops():
     double = unary(lambda x: 2 * x)
 
     @opkiln.op(weights=[])
-    def flexible(
-        x: kl.Tensor, bias: kl.Tensor | None = None, cap: float | None = None, *, mode: Literal[1, "two"] = 1
-    ):
+    def flexible(x: kl.Tensor, bias: kl.Tensor | None = None, cap: float | None = None, *, mode: Literal[1, "two"] = 1):
         y = x if mode == 1 else double(x)
         y = y if bias is None else y + bias
         return y if cap is None else kl.minimum(y, cap)

@@ -62,9 +62,7 @@ def test_default_eps_is_torchs(dtype):
 
 
 @pytest.mark.parametrize("module", [nn.RMSNorm, nn.LayerNorm])
-@pytest.mark.parametrize(
-    ("shape", "given"), [(8, (4, 1)), (1, (4, 8)), ((2, 4), (4, 2)), ((1, 4), (4,)), (1, ())]
-)
+@pytest.mark.parametrize(("shape", "given"), [(8, (4, 1)), (1, (4, 8)), ((2, 4), (4, 2)), ((1, 4), (4,)), (1, ())])
 def test_norms_refuse_other_shapes(module, shape, given):
     with pytest.raises(opkiln.ArgumentError, match="must end in normalized_shape"):
         module(shape)(torch.ones(given))

@@ -6,11 +6,11 @@ import tracemalloc
 
 import pytest
 import torch
-from support import assert_matches, run_python
 
 import opkiln
 from opkiln import lang as kl
 from opkiln import optim
+from support import assert_matches, run_python
 
 LENGTHS = [1, 7, 8, 9, 1023, 1025, 40000, 0]
 
@@ -26,9 +26,7 @@ class PlainLion(torch.optim.Optimizer):
         for group in self.param_groups:
             for p in (p for p in group["params"] if p.grad is not None):
                 momentum = self.state[p].setdefault("exp_avg", torch.zeros_like(p))
-                p -= group["lr"] * (
-                    p.grad.lerp(momentum, group["betas"][0]).sign() + group["weight_decay"] * p
-                )
+                p -= group["lr"] * (p.grad.lerp(momentum, group["betas"][0]).sign() + group["weight_decay"] * p)
                 momentum.lerp_(p.grad, 1 - group["betas"][1])
 
 
@@ -36,9 +34,7 @@ class PlainLamb(torch.optim.Optimizer):
     """The paper's algorithm."""
 
     def __init__(self, params, lr=1e-3, weight_decay=0.0, max_trust=float("inf"), bias_correction=True):
-        super().__init__(
-            params, {"lr": lr, "decay": weight_decay, "top": max_trust, "correct": bias_correction}
-        )
+        super().__init__(params, {"lr": lr, "decay": weight_decay, "top": max_trust, "correct": bias_correction})
 
     @torch.no_grad()
     def step(self):
@@ -137,10 +133,7 @@ def test_master_weights_follow_float64(ours, theirs, options, dtype):
 
 @pytest.mark.parametrize("fp32_state", [False, True])
 def test_mixed_dtypes_round_once_per_step(fp32_state):
-    ours = [
-        torch.randn(1025).to(dtype).requires_grad_()
-        for dtype in (torch.bfloat16, torch.float32, torch.float16)
-    ]
+    ours = [torch.randn(1025).to(dtype).requires_grad_() for dtype in (torch.bfloat16, torch.float32, torch.float16)]
     exact = [p.detach().double().requires_grad_() for p in ours]
     mine, reference = optim.AdamW(ours, lr=0.1, fp32_state=fp32_state), torch.optim.AdamW(exact, lr=0.1)
     set_gradients(ours, exact)
@@ -327,9 +320,7 @@ def test_grad_scaler_with_clipping_folded_in(ours, theirs, options, unscale_firs
         if factor != float("inf"):
             reference.zero_grad()
             sum((factor * p**2).sum() for p in exact).backward()
-            assert optimizer.grad_norm == pytest.approx(
-                float(torch.nn.utils.clip_grad_norm_(exact, 20.0)), rel=1e-5
-            )
+            assert optimizer.grad_norm == pytest.approx(float(torch.nn.utils.clip_grad_norm_(exact, 20.0)), rel=1e-5)
             reference.step()
     assert scaler.get_scale() == 512
     for p, expected in zip(params, exact, strict=True):
@@ -398,6 +389,4 @@ def test_a_step_allocates_nothing_that_grows_with_the_parameters(kind):
         optimizer.step()
         numpy_peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    assert (
-        numpy_peak + sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()) < p.nbytes / 100
-    )
+    assert numpy_peak + sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()) < p.nbytes / 100

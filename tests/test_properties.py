@@ -6,10 +6,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import FLOATS, assert_matches
 
 import opkiln
 from opkiln import lang as kl
+from support import FLOATS, assert_matches
 
 
 class Torch:
@@ -93,15 +93,9 @@ def tensors(draw, dtypes):
     for dtype in dtypes:
         shape = domain
         if draw(st.booleans()):
-            shape = [
-                size if draw(st.booleans()) else 1 for size in domain[draw(st.integers(0, len(domain))) :]
-            ]
-        values = (
-            (torch.randn(shape, generator=generator) * 8).round().div(8).to(dtype)
-        )  # coarse, to make ties
-        made.append(
-            laid_out(values, draw(st.sampled_from(["dense", "transposed", "sliced", "stepped", "expanded"])))
-        )
+            shape = [size if draw(st.booleans()) else 1 for size in domain[draw(st.integers(0, len(domain))) :]]
+        values = (torch.randn(shape, generator=generator) * 8).round().div(8).to(dtype)  # coarse, to make ties
+        made.append(laid_out(values, draw(st.sampled_from(["dense", "transposed", "sliced", "stepped", "expanded"]))))
     return made
 
 
@@ -127,18 +121,14 @@ def test_random_ops_and_their_gradients(seed):
             assert_matches(evaluated, reference, scale=4)
 
         # Scaled so that a gradient that sums a whole result stays small enough for float16.
-        cotangents = [
-            laid_out(torch.randn_like(each) / each.numel() ** 0.5, cotangent_layout) for each in actual
-        ]
+        cotangents = [laid_out(torch.randn_like(each) / each.numel() ** 0.5, cotangent_layout) for each in actual]
         wanted = [n for n, t in enumerate(ours) if t.requires_grad]
         gradients = torch.autograd.grad(actual, [ours[n] for n in wanted], cotangents)
         loss = sum((result * weight).sum() for result, weight in zip(expected, cotangents, strict=True))
         references = torch.autograd.grad(loss, [doubles[n] for n in wanted], materialize_grads=True)
         for gradient, reference in zip(gradients, references, strict=True):
             # The size of the terms in each element of a gradient, which may cancel.
-            terms = sum(
-                float(each.double().abs().sum()) / min(each.numel(), gradient.numel()) for each in cotangents
-            )
+            terms = sum(float(each.double().abs().sum()) / min(each.numel(), gradient.numel()) for each in cotangents)
             assert_matches(gradient, reference, scale=4 * terms + float(reference.abs().max()))
 
     run()

@@ -6,13 +6,13 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_matches, run_python
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import opkiln
 from opkiln import lang as kl
 from opkiln import ops
+from support import assert_matches, run_python
 
 
 def leaf(*shape, dtype=torch.float32):
@@ -94,15 +94,8 @@ def test_the_catalogue_compiles_without_a_graph_break(dynamic):
         y = ops.rope(ops.layer_norm(y, w, None), x.cos(), x.sin(), interleaved=True)
         y = ops.swiglu(y, total) + ops.geglu(y, total, approximate="tanh") + ops.bias_gelu(y, w)
         hidden, _ = ops.lstm_cell(y, None, x[:, :3])
-        y = (
-            y
-            + ops.gru_cell(y, total, x[:, :4]).sum()
-            + hidden.sum()
-            + ops.dequantize(*ops.quantize(x, bits=4), bits=4)
-        )
-        return ops.cross_entropy(ops.softmax(y), target) + ops.linear_cross_entropy(
-            y, head, target, chunk_size=3
-        )
+        y = y + ops.gru_cell(y, total, x[:, :4]).sum() + hidden.sum() + ops.dequantize(*ops.quantize(x, bits=4), bits=4)
+        return ops.cross_entropy(ops.softmax(y), target) + ops.linear_cross_entropy(y, head, target, chunk_size=3)
 
     tensors = leaf(4, 12), leaf(12), leaf(7, 12)
     expected = model(*tensors)
@@ -120,9 +113,7 @@ def test_compiled_scalars_lists_and_mutation():
 
     for decay, step in ((0.25, 1), (0.75, 2), (0.5, 3)):
         averages, xs = [torch.randn(3), torch.randn(5)], [torch.randn(3), torch.randn(5)]
-        expected = [
-            decay * a + (1 - decay) * (step - x * x * decay) for a, x in zip(averages, xs, strict=True)
-        ]
+        expected = [decay * a + (1 - decay) * (step - x * x * decay) for a, x in zip(averages, xs, strict=True)]
         expected[0] = (expected[0] + xs[0]) / 2
         torch.testing.assert_close(update(averages, xs, decay, step), expected[0] + 1)
         torch.testing.assert_close(averages, expected)
@@ -237,9 +228,7 @@ def test_autocast():
 def test_activation_checkpointing(reentrant):
     x, w = leaf(3, 8), leaf(8)
     doubles = exact(x, w)
-    checkpoint(
-        lambda x, w: ops.softmax(ops.rms_norm(x, w)), x, w, use_reentrant=reentrant
-    ).square().sum().backward()
+    checkpoint(lambda x, w: ops.softmax(ops.rms_norm(x, w)), x, w, use_reentrant=reentrant).square().sum().backward()
     plain_norm(*doubles).softmax(-1).square().sum().backward()
     for ours, theirs in zip((x, w), doubles, strict=True):
         assert_matches(ours.grad, theirs.grad)
@@ -313,9 +302,7 @@ def test_a_gradient_is_never_lost_silently():
         for wrap in (lambda t: t, lambda t: [t]):
             with torch.no_grad():
                 ema(wrap(avg), wrap(x), 0.5)
-            with pytest.raises(
-                opkiln.ArgumentError, match="needs a gradient, but an op that writes in place"
-            ):
+            with pytest.raises(opkiln.ArgumentError, match="needs a gradient, but an op that writes in place"):
                 ema(wrap(avg), wrap(x), 0.5)
     xs = [leaf(2), leaf(3)]
     with torch.no_grad():

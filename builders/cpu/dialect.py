@@ -166,9 +166,7 @@ class VectorC:
         value, type = reduction.inputs[0].name, reduction.type
         if not tail:
             return value
-        return (
-            f"okl_where_{type}(okl_first_lanes(left), {value}, okl_splat_{type}({self.identity(reduction)}))"
-        )
+        return f"okl_where_{type}(okl_first_lanes(left), {value}, okl_splat_{type}({self.identity(reduction)}))"
 
     def operand_entry(self, operand: Operand) -> str:
         dtype = operand.buffer.dtype

@@ -86,11 +86,7 @@ class CPULauncher(Launcher):
                 state.resize(0)
         if status:
             message = state.error.value.decode(errors="replace")
-            raise (
-                DataError(message)
-                if status == BAD_DATA
-                else OpkilnError(f"a kernel refused its call: {message}")
-            )
+            raise (DataError(message) if status == BAD_DATA else OpkilnError(f"a kernel refused its call: {message}"))
 
     def prepare_output(self, address: int, size: int) -> None:
         _machine.prefer_huge_pages(address, size)

@@ -95,9 +95,7 @@ class OpBuilder(ABC):
         definition = op._definition
         standard = variant is None or variant in definition.standard_variants
         variants = [variant] if variant and not standard else definition.standard_variants
-        contents = [
-            (definition.program(each.structure).digest, definition.describe(each)) for each in variants
-        ]
+        contents = [(definition.program(each.structure).digest, definition.describe(each)) for each in variants]
         target = self.target
         return Recipe(
             definition.name if standard else f"{definition.name}({contents[0][1]})",
@@ -118,9 +116,7 @@ class OpBuilder(ABC):
         if (library := self._loaded(op, variant)) is None:
             self._check_runnable()
             self._build_support(verbose, load=True)
-            library = op._libraries[self._library_key(op, variant)] = Library(
-                self._recipe(op, variant), verbose
-            )
+            library = op._libraries[self._library_key(op, variant)] = Library(self._recipe(op, variant), verbose)
             op._dispatcher.forget_fallbacks()
         return library
 

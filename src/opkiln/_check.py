@@ -56,9 +56,7 @@ def check(op: OpLike, /, *args: Any, **kwargs: Any) -> CheckReport:
             program = arguments.program
             outputs = list(returned) if program.returns_tuple else [returned] * len(program.results)
             outputs += [values[arguments.tensor_positions[position]] for position in program.updates]
-            outputs = [
-                each[number] if listed and isinstance(each, list | tuple) else each for each in outputs
-            ]
+            outputs = [each[number] if listed and isinstance(each, list | tuple) else each for each in outputs]
             errors.extend(_compare(arguments, item, outputs, routes[-1]))
         return returned
 

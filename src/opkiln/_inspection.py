@@ -17,9 +17,7 @@ def reference(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     values = dispatcher.bound(args, kwargs)
     try:
         items = [
-            PlainCall(arguments, reference=True).forward(
-                arguments.tensors(item), arguments.scalars(item), False
-            )
+            PlainCall(arguments, reference=True).forward(arguments.tensors(item), arguments.scalars(item), False)
             for arguments, item in dispatcher.checked(values)
         ]
     except DataError as error:
@@ -49,9 +47,7 @@ def _route(op: Op, arguments: Arguments) -> str:
     if isinstance(found, cache.Entry):
         return f"{kernel}, cached in {found.library}"
     standard = arguments.variant in op._definition.standard_variants
-    return (
-        f"{kernel}, which the call will compile{'' if standard else ', as this is not a standard variant'}."
-    )
+    return f"{kernel}, which the call will compile{'' if standard else ', as this is not a standard variant'}."
 
 
 def _fallback(reason: str) -> str:
@@ -71,9 +67,7 @@ def explain(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
             *(i.plain_only for i in arguments.infos),
         )
         if key not in routes:
-            routes[key] = (
-                f"{op.__name__}({op._definition.describe(arguments.variant)}): {_route(op, arguments)}"
-            )
+            routes[key] = f"{op.__name__}({op._definition.describe(arguments.variant)}): {_route(op, arguments)}"
         counts[routes[key]] += 1
     lines = [line if counts.total() == 1 else f"{count} x {line}" for line, count in counts.items()]
     return "\n".join(lines) or f"{op.__name__}: nothing to launch, as the lists are empty."
@@ -88,9 +82,7 @@ def explain_composite(composite: Composite, args: tuple[Any, ...], kwargs: dict[
         items = []
         for arguments, values in op._dispatcher.checked(op._dispatcher.bound(args, kwargs)):
             tensors = [arguments.adapter.copy(tensor) for tensor in arguments.tensors(values)]
-            items.append(
-                arguments.returned(PlainCall(arguments).forward(tensors, arguments.scalars(values), False))
-            )
+            items.append(arguments.returned(PlainCall(arguments).forward(tensors, arguments.scalars(values), False)))
         if not op._dispatcher.zipped(op._dispatcher.bound(args, kwargs)):
             return items[0]
         return tuple(map(list, zip(*items, strict=True))) if items and isinstance(items[0], tuple) else items

@@ -27,9 +27,7 @@ _interceptor: ContextVar[Interceptor | None] = ContextVar("opkiln_interceptor", 
 ops_by_token: weakref.WeakValueDictionary[str, Op] = weakref.WeakValueDictionary()
 
 
-def intercepted(
-    interceptor: Interceptor | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+def intercepted(interceptor: Interceptor | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `function`, with each op call inside it going to `interceptor` instead."""
     token = _interceptor.set(interceptor)
     try:

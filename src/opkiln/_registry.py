@@ -21,9 +21,7 @@ def _own() -> dict[tuple[str, str], metadata.EntryPoint]:
     try:
         return {(point.group, point.name): point for point in metadata.distribution("opkiln").entry_points}
     except metadata.PackageNotFoundError:
-        raise OpkilnError(
-            "opkiln finds its parts through its package metadata: install it with pip."
-        ) from None
+        raise OpkilnError("opkiln finds its parts through its package metadata: install it with pip.") from None
 
 
 def _all(group: str) -> dict[str, metadata.EntryPoint]:

@@ -13,9 +13,7 @@ def _is_dense_real(x: _Tensor) -> bool:
     return not (x.is_nested or x.is_complex())
 
 
-def _as_rows(
-    module: str, shape: tuple[int, ...], x: _Tensor, **parameters: _Tensor | None
-) -> list[_Tensor | None]:
+def _as_rows(module: str, shape: tuple[int, ...], x: _Tensor, **parameters: _Tensor | None) -> list[_Tensor | None]:
     """x and the parameters, with the normalised axes as one. Ops broadcast, so shapes are checked here."""
     if not shape:
         raise _ArgumentError(f"{module}: normalized_shape is empty. Give it the size of at least one axis.")

@@ -52,9 +52,7 @@ def test_a_loaded_op_never_falls_back(halve, allow_fallback):
         opkiln.get_builder(halve).load()(X.astype(np.float64))
 
 
-def test_without_a_compiler_a_builder_renders_and_says_why_it_cannot_build(
-    halve, no_compiler, allow_fallback, capsys
-):
+def test_without_a_compiler_a_builder_renders_and_says_why_it_cannot_build(halve, no_compiler, allow_fallback, capsys):
     builder = opkiln.get_builder(halve)
     assert "okl_forward0" in "".join(builder.render().values())
     assert not builder.is_compatible(verbose=True)
@@ -214,8 +212,7 @@ def test_a_third_party_backend_and_op_are_found_by_entry_point(sandbox):
     """
     lacking, elsewhere, op, backend, lost = sandbox.run(code, PYTHONPATH=site).splitlines()[-5:]
     assert lacking.startswith(
-        "OpNotImplementedError swiglu is not implemented for the acme backend: the chip only cubes. "
-        "It exists for: cpu"
+        "OpNotImplementedError swiglu is not implemented for the acme backend: the chip only cubes. It exists for: cpu"
     )
     assert "It exists for: acme, cpu" in elsewhere
     assert op.startswith("UnknownNameError there is no op named 'cueb'. Did you mean 'cube'?")

@@ -15,9 +15,7 @@ def test_a_compile_error_reaches_every_process_as_the_same_short_message(sandbox
     processes = [sandbox.start() for _ in range(4)]
     [message] = {each.finish(1).rpartition("opkiln._errors.")[2] for each in processes}
     problem, advice = message.splitlines()
-    assert re.fullmatch(
-        r"BuildError: twice for cpu \(.+\) failed to build: kernels0.c:.*error: expected.*", problem
-    )
+    assert re.fullmatch(r"BuildError: twice for cpu \(.+\) failed to build: kernels0.c:.*error: expected.*", problem)
     assert "int broken = ;" in Path(re.search(r"The log is (.+\.log)", advice)[1]).read_text()
 
 

@@ -40,9 +40,7 @@ def threads_started_by(function, *args):
 
 
 def run(code, threads):
-    return run_python(
-        HELPERS + code, env={"OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": 1}
-    ).stdout.split()
+    return run_python(HELPERS + code, env={"OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": 1}).stdout.split()
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -214,8 +214,7 @@ def test_checkpoints_are_unchanged(family, tmp_path):
     assert list(after) == list(before) and all(after[name] is before[name] for name in before)
     assert inspect.signature(model.forward) == signature
     stock, patched = (
-        {file.name: file.read_bytes() for file in (tmp_path / name).iterdir()}
-        for name in ("stock", "patched")
+        {file.name: file.read_bytes() for file in (tmp_path / name).iterdir()} for name in ("stock", "patched")
     )
     assert "config.json" in stock and patched == stock
 
@@ -379,9 +378,7 @@ def test_bad_arguments():
 
 
 def test_naming_patch_imports_no_framework():
-    run_python(
-        "import sys; from opkiln import patch; assert not {'torch', 'transformers'} & set(sys.modules)"
-    )
+    run_python("import sys; from opkiln import patch; assert not {'torch', 'transformers'} & set(sys.modules)")
 
 
 @both_structures
@@ -414,9 +411,7 @@ def train(model, folder, **options):
 
     ids = torch.randint(2, VOCABULARY, (8, 11), generator=torch.Generator().manual_seed(3))
     # Unequal numbers of labels, so that num_items_in_batch matters.
-    data = [
-        {"input_ids": row, "labels": row.masked_fill(torch.arange(11) < n, -100)} for n, row in enumerate(ids)
-    ]
+    data = [{"input_ids": row, "labels": row.masked_fill(torch.arange(11) < n, -100)} for n, row in enumerate(ids)]
     arguments = TrainingArguments(
         str(folder),
         max_steps=3,

@@ -32,7 +32,7 @@ def tier(request):
         pytest.skip("x86-64 code is built on x86-64 hosts")
     with pytest.MonkeyPatch.context() as patch:
         # Generated code may name an operand that it never uses.
-        patch.setenv("CC", f"{compiler} -Wall -Wextra -Werror -Wno-unused-variable")
+        patch.setenv("CC", f"{compiler} -Wall -Wextra -Werror")
         yield target, shlex.split(compiler)
 
 
@@ -43,11 +43,7 @@ def _emulator(target):
         return []
     if target == "avx512":
         pytest.skip("this CPU has no AVX-512, and qemu does not emulate it")
-    return (
-        ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
-        if target == "neon"
-        else ["qemu-x86_64", "-cpu", "max"]
-    )
+    return ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"] if target == "neon" else ["qemu-x86_64", "-cpu", "max"]
 
 
 @pytest.fixture(scope="module")

@@ -103,9 +103,7 @@ def casts(x: kl.Tensor):
 
 
 def test_casts_to_integers_truncate_and_saturate(load):
-    edges = [
-        sign * (2.0**bits + step) for bits in (7, 8, 15, 31, 63) for step in (-1.5, 0, 1) for sign in (1, -1)
-    ]
+    edges = [sign * (2.0**bits + step) for bits in (7, 8, 15, 31, 63) for step in (-1.5, 0, 1) for sign in (1, -1)]
     op = load(casts)
     for width in WIDTHS:
         x = drawn([*SPECIALS, *edges, 2.0**31 - 128, 1e30], 2, width, dtype=torch.float32)

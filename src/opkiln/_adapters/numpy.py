@@ -48,9 +48,7 @@ class NumPyOps(PlainOps):
         return np.arange(count, dtype=np.int64)
 
     def astype(self, value: Any, dtype: str) -> Any:
-        return (
-            _round_to_bfloat16(value) if dtype == "bfloat16" else np.asarray(value).astype(dtype, copy=False)
-        )
+        return _round_to_bfloat16(value) if dtype == "bfloat16" else np.asarray(value).astype(dtype, copy=False)
 
     def apply(self, op: str, *values: Any) -> Any:
         return (_FUNCTIONS.get(op) or getattr(np, op))(*values)

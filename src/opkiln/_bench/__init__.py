@@ -40,17 +40,12 @@ class Row(NamedTuple):
     def speedup(self) -> float:
         """Over the faster peer."""
         return (
-            min(self.seconds[peer] for peer in ("eager", "compiled") if peer in self.seconds)
-            / self.seconds["opkiln"]
+            min(self.seconds[peer] for peer in ("eager", "compiled") if peer in self.seconds) / self.seconds["opkiln"]
         )
 
 
 def _tensors(value: Any) -> list[Any]:
-    return [
-        each
-        for each in (value if isinstance(value, tuple | list) else [value])
-        if isinstance(each, torch.Tensor)
-    ]
+    return [each for each in (value if isinstance(value, tuple | list) else [value]) if isinstance(each, torch.Tensor)]
 
 
 def _copy_of(size: int) -> Callable[[], object]:
@@ -59,9 +54,7 @@ def _copy_of(size: int) -> Callable[[], object]:
     return lambda: target.copy_(source)
 
 
-def _time_case(
-    kernel: Callable[..., Any], case: Case, backward: bool, with_compile: bool
-) -> dict[str, float]:
+def _time_case(kernel: Callable[..., Any], case: Case, backward: bool, with_compile: bool) -> dict[str, float]:
     args = [each.detach() if isinstance(each, torch.Tensor) else each for each in case.args]
     varying = [each for each in _tensors(args[: len(args) - case.constants]) if each.is_floating_point()]
     results = _tensors(kernel(*args, **case.options))

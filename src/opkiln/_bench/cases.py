@@ -44,8 +44,7 @@ def cases(op: OpLike, rows: int, width: int, dtype: torch.dtype) -> list[Case]:
 
     def gelus(args: list[Any], peer: Callable[..., Any]) -> list[Case]:
         return [
-            Case(name + suffix, args, {"approximate": form}, peer)
-            for suffix, form in (("", "none"), (" tanh", "tanh"))
+            Case(name + suffix, args, {"approximate": form}, peer) for suffix, form in (("", "none"), (" tanh", "tanh"))
         ]
 
     name = op.__name__
@@ -75,10 +74,7 @@ def cases(op: OpLike, rows: int, width: int, dtype: torch.dtype) -> list[Case]:
         case "rope":
             head = width if width % _HEAD_WIDTH else _HEAD_WIDTH
             args = [data(rows, width // head, head), data(rows, 1, head), data(rows, 1, head)]
-            return [
-                Case(name + " interleaved" * form, args, {"interleaved": form}, _rope, 2)
-                for form in (False, True)
-            ]
+            return [Case(name + " interleaved" * form, args, {"interleaved": form}, _rope, 2) for form in (False, True)]
         case "cross_entropy":
             return [Case(name, [data(), torch.randint(width, (rows,))], {}, functional.cross_entropy, 1)]
     return [_general_case(op, rows, width, dtype)]

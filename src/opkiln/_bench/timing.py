@@ -7,9 +7,7 @@ from collections.abc import Callable, Mapping
 _WARM_UP_CALLS = 3
 
 
-def race(
-    rivals: Mapping[str, Callable[[], object]], rounds: int = 15, turn_seconds: float = 0.01
-) -> dict[str, float]:
+def race(rivals: Mapping[str, Callable[[], object]], rounds: int = 15, turn_seconds: float = 0.01) -> dict[str, float]:
     """Each rival's median seconds per call. They take turns, of at least `turn_seconds`, in a rotating order."""
     for run in rivals.values():
         for _ in range(_WARM_UP_CALLS):

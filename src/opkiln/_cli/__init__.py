@@ -58,18 +58,14 @@ def parser() -> argparse.ArgumentParser:
     build.add_argument("ops", nargs="+", metavar="OP", help=_OP_HELP)
     show = command("show", "Print an op's generated source. Needs no compiler.")
     show.add_argument("op", metavar="OP", help=_OP_HELP)
-    show.add_argument(
-        "--all", action="store_true", help="include the headers and the driver, which all ops share"
-    )
+    show.add_argument("--all", action="store_true", help="include the headers and the driver, which all ops share")
     for each in (build, show):
         each.add_argument("--backend", metavar="B", help="default: this machine's")
         each.add_argument(
             "--target", metavar="T", help="for cpu: x86-64, avx2, avx512 or neon (default: this CPU's best)"
         )
     bench = command("bench", "Time ops against eager torch, torch.compile and a memory copy. Needs torch.")
-    bench.add_argument(
-        "ops", nargs="*", metavar="OP", help=f"{_OP_HELP} (default: the norms, activations and loss)"
-    )
+    bench.add_argument("ops", nargs="*", metavar="OP", help=f"{_OP_HELP} (default: the norms, activations and loss)")
     bench.add_argument(
         "--shape", type=_shape, action="append", metavar="ROWSxWIDTH", help="default: 512x2048 and 4096x4096"
     )

@@ -13,7 +13,5 @@ def run(options: Namespace) -> None:
     from opkiln import _bench
 
     ops = [find_op(name) for name in options.ops or _bench.DEFAULT_OPS]
-    rows = _bench.measure(
-        ops, options.shape or _bench.SHAPES, options.dtype or _bench.DTYPES, not options.no_compile
-    )
+    rows = _bench.measure(ops, options.shape or _bench.SHAPES, options.dtype or _bench.DTYPES, not options.no_compile)
     print(_bench.table(rows))

@@ -34,7 +34,5 @@ def run(options: Namespace) -> None:
     if options.action != "list":
         print(f"Removed {cache.prune(options.days * _DAY if options.action == 'prune' else 0)} entries.")
     elif rows := sorted(map(_row, cache.entry_folders())):
-        print(
-            tabulate(rows, ["op", "backend", "target", "size", "last used", "op key"], disable_numparse=True)
-        )
+        print(tabulate(rows, ["op", "backend", "target", "size", "last used", "op key"], disable_numparse=True))
     print(summary())

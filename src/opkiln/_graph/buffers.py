@@ -26,8 +26,7 @@ class Buffer(NamedTuple):
 def buffers(program: Program, dtypes: Sequence[str], direction: Direction) -> list[Buffer]:
     """Forward: inputs, results, saved. Backward: inputs, cotangents, results, saved, gradients."""
     inputs = [
-        Buffer("input", tensor.name, tensor.form, dtype)
-        for tensor, dtype in zip(program.inputs, dtypes, strict=True)
+        Buffer("input", tensor.name, tensor.form, dtype) for tensor, dtype in zip(program.inputs, dtypes, strict=True)
     ]
     results = [
         Buffer("result", f"result{number}", result.form, resolve_dtype(result.dtype, dtypes))

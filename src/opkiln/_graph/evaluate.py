@@ -85,9 +85,7 @@ class Evaluator:
         self._ops = ops
         self._types = {**DEFAULTS, "float": arithmetic}
 
-    def run(
-        self, roots: Sequence[Node], tensors: Mapping[int, Any], scalars: Sequence[float]
-    ) -> dict[Node, Any]:
+    def run(self, roots: Sequence[Node], tensors: Mapping[int, Any], scalars: Sequence[float]) -> dict[Node, Any]:
         import numpy as np
 
         from opkiln._adapters.numpy import NumPyOps

@@ -48,9 +48,7 @@ class Node:
 
     __slots__ = ("attribute", "index", "inputs", "kind", "level", "op", "shape")
 
-    def __init__(
-        self, index: int, op: str, inputs: tuple[Node, ...], attribute: Any, kind: Kind, shape: Shape
-    ) -> None:
+    def __init__(self, index: int, op: str, inputs: tuple[Node, ...], attribute: Any, kind: Kind, shape: Shape) -> None:
         self.index = index
         self.op = op
         self.inputs = inputs

@@ -121,8 +121,7 @@ class Program:
             [[node.op, node.kind, plain(node.attribute), numbered(node.inputs)] for node in nodes],
             [[numbered(result.values), plain(result.form), result.dtype] for result in self.results],
             {position: numbered(values) for position, values in self.updates.items()},
-            self.gradients is not None
-            and {position: numbered(gradients[position]) for position in gradients},
+            self.gradients is not None and {position: numbered(gradients[position]) for position in gradients},
         ]
         return hashlib.sha256(ascii(description).encode()).hexdigest()
 

@@ -40,9 +40,7 @@ class Shapes:
         for tensor, sizes, label in zip(program.inputs, given, labels, strict=True):
             form = tensor.form
             if form.parts > 1 and (not sizes or sizes[-1] % form.parts):
-                raise ArgumentError(
-                    f"{label} has shape {sizes}, but its last axis must be a multiple of {form.parts}."
-                )
+                raise ArgumentError(f"{label} has shape {sizes}, but its last axis must be a multiple of {form.parts}.")
             self._views.append(view_sizes(form, sizes))
             if not form.per_row:
                 merged = _broadcast(domain, self._views[-1])

@@ -46,9 +46,7 @@ class Definition:
             self.signature = Signature(function)
             for name in [*(weights or ()), *(name for choices in standard or () for name in choices)]:
                 if name not in self.signature.names:
-                    raise TraceError(
-                        f"it has no argument {name!r}. {suggest(name, self.signature.names)[:-1]}"
-                    )
+                    raise TraceError(f"it has no argument {name!r}. {suggest(name, self.signature.names)[:-1]}")
         except TraceError as error:
             raise TraceError(f"op {self.name!r}: {error}.") from None
         self._traces: dict[Structure, Program | TraceError] = {}
@@ -107,15 +105,11 @@ class Definition:
         return tuple(dict.fromkeys(variants))
 
     def _default_weights(self) -> list[str]:
-        floats = [
-            each for each in self.signature.parameters if each.role == "tensor" and each.kind == "float"
-        ]
+        floats = [each for each in self.signature.parameters if each.role == "tensor" and each.kind == "float"]
         state = [each.name for each in floats if each.mutable]
         return state if 0 < len(state) < len(floats) else [each.name for each in floats[1:]]
 
-    def _standard_variant(
-        self, choices: Mapping[str, Any], weights: Sequence[str], data: str, weight: str
-    ) -> Variant:
+    def _standard_variant(self, choices: Mapping[str, Any], weights: Sequence[str], data: str, weight: str) -> Variant:
         def value(parameter: Parameter) -> Any:
             if parameter.name in choices:
                 return choices[parameter.name]
@@ -134,9 +128,7 @@ class Definition:
             parameter, chosen = signature.parameters[position], values[position]
             if isinstance(chosen, str):
                 if KINDS.get(chosen) != parameter.kind or chosen == "float64":
-                    raise TraceError(
-                        f"op {self.name!r}: {parameter.name!r} cannot have the dtype {chosen!r}."
-                    )
+                    raise TraceError(f"op {self.name!r}: {parameter.name!r} cannot have the dtype {chosen!r}.")
                 dtypes.append(chosen)
             elif parameter.kind == "float":
                 dtypes.append(weight if parameter.name in weights else data)

@@ -84,9 +84,7 @@ class _Trace:
     def run(self, function: Callable[..., Any], gradient: Callable[..., Any] | None) -> Program:
         arguments = self._arguments()
         returned = self._signature.apply(function, list(arguments.values()))
-        results = [
-            value if isinstance(value, Tensor) else Tensor(node_of(value)) for value in _as_tuple(returned)
-        ]
+        results = [value if isinstance(value, Tensor) else Tensor(node_of(value)) for value in _as_tuple(returned)]
         nodes = [node_of(result) for result in results]
         updates = {
             position: node_of(arguments[tensor.name])
@@ -133,9 +131,7 @@ class _Trace:
         floats = [position for position, tensor in enumerate(self._tensors) if tensor.kind == "float"]
         return floats[0] if kind == "float" and floats else DEFAULTS[kind]
 
-    def _gradients(
-        self, gradient: Callable[..., Any], results: Sequence[Node], as_tuple: bool
-    ) -> dict[int, Node]:
+    def _gradients(self, gradient: Callable[..., Any], results: Sequence[Node], as_tuple: bool) -> dict[int, Node]:
         def loads(first: int) -> Any:
             nodes = [self._graph.load(first + n, 0, node.kind, node.shape) for n, node in enumerate(results)]
             self._alike += zip(nodes, results, strict=True)
@@ -148,12 +144,8 @@ class _Trace:
         if unknown := [name for name in wanted if name not in arguments]:
             raise TraceError(f"its gradient asks for {unknown[0]!r}, which is not an argument of the op")
         count = len(self._tensors)
-        values = _as_tuple(
-            gradient(loads(count), loads(count + len(results)), **{n: arguments[n] for n in wanted})
-        )
-        names = [
-            each.name for each in self._signature.parameters if each.role == "tensor" and each.kind == "float"
-        ]
+        values = _as_tuple(gradient(loads(count), loads(count + len(results)), **{n: arguments[n] for n in wanted}))
+        names = [each.name for each in self._signature.parameters if each.role == "tensor" and each.kind == "float"]
         if len(values) != len(names):
             raise TraceError(f"its gradient must return one value, or None, for each of: {', '.join(names)}")
         by_name = dict(zip(names, values, strict=True))

@@ -147,9 +147,7 @@ class Translator:
                 if node.attribute not in self.messages:
                     self.messages.append(node.attribute)
                 value, condition = self._as(inputs[0], "f32"), self._as(inputs[1], "bool")
-                return self._make(
-                    "require", "f32", value, condition, attribute=self.messages.index(node.attribute)
-                )
+                return self._make("require", "f32", value, condition, attribute=self.messages.index(node.attribute))
         return self._elementwise(node.op, node.kind, inputs)
 
     def _elementwise(self, op: str, kind: str, inputs: list[Instruction]) -> Instruction:

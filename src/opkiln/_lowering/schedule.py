@@ -61,6 +61,12 @@ class Kernel(NamedTuple):
     reads: frozenset[int]
     writes: frozenset[int]
 
+    @property
+    def row_operands(self) -> list[int]:
+        """Those whose address changes from row to row, or that are written."""
+        per_call = {each.attribute[0] for each in self.uniform if each.op == "load"}
+        return sorted(self.reads - per_call | self.writes)
+
 
 class Routine(NamedTuple):
     buffers: list[Buffer]
@@ -136,9 +142,7 @@ def _kernel(level: int, stores: list[Store], totals: list[Instruction], operands
     needed = ancestors(_values(stores) + [total.inputs[0] for total in totals], lambda each: each.is_total)
     rows = [each for each in needed if each.level == ROW]
     depth = max((each.depth for each in rows), default=0)
-    reductions = [
-        [each for each in rows if each.op in REDUCTIONS and each.depth == n + 1] for n in range(depth)
-    ]
+    reductions = [[each for each in rows if each.op in REDUCTIONS and each.depth == n + 1] for n in range(depth)]
     reductions.append([total for total in totals if total.attribute == ELEMENT])
     element_stores = [store for store in stores if operands[store.operand].level == ELEMENT]
 

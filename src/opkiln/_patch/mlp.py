@@ -83,9 +83,7 @@ class BiasGeluMLP(Replacement):
         def forward(self: Any, hidden_states: Tensor) -> Any:
             if _why_no_bias_gelu(self):
                 return stock(self, hidden_states)
-            wide = ops.bias_gelu(
-                hidden_states @ self.c_fc.weight, self.c_fc.bias, approximate=_form(self.act)
-            )
+            wide = ops.bias_gelu(hidden_states @ self.c_fc.weight, self.c_fc.bias, approximate=_form(self.act))
             return self.dropout(self.c_proj(wide))
 
         return forward

@@ -47,9 +47,7 @@ def _redirected(function: Any) -> Forward | None:
             return None
         closure = tuple(CellType(inner) if cell.cell_contents is wrapped else cell for cell in closure)
     else:
-        if {each.opname for each in dis.get_instructions(code) if each.argval == _STOCK_NAME} != {
-            "LOAD_GLOBAL"
-        }:
+        if {each.opname for each in dis.get_instructions(code) if each.argval == _STOCK_NAME} != {"LOAD_GLOBAL"}:
             return None
         code = code.replace(co_names=tuple(_FUSED_NAME if n == _STOCK_NAME else n for n in code.co_names))
     copy = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)

@@ -26,11 +26,7 @@ def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]
 
 
 def type_name(value: object) -> str:
-    return (
-        "None"
-        if value is None
-        else f"a {type(value).__module__}.{type(value).__name__}".replace("builtins.", "")
-    )
+    return "None" if value is None else f"a {type(value).__module__}.{type(value).__name__}".replace("builtins.", "")
 
 
 def check_scalar(value: Any, kind: Kind, label: str, adapter: Adapter) -> None:
@@ -74,9 +70,7 @@ class Arguments:
         for label, info in zip(self.labels, self.infos, strict=True):
             if info.device != self.device:
                 lead = signature.names[signature.lead]
-                raise ArgumentError(
-                    f"{label} is on {info.device}, but {lead!r} is on {self.device}. Move one."
-                )
+                raise ArgumentError(f"{label} is on {info.device}, but {lead!r} is on {self.device}. Move one.")
         self.check_scalars(values)
         self.shapes = Shapes(program, [info.sizes for info in self.infos], self.labels)
         self.variant = Variant(structure, tuple(info.dtype for info in self.infos))
@@ -88,18 +82,14 @@ class Arguments:
             raise ArgumentError(f"{label} must be a {self.adapter.tensor_name}, not {type_name(value)}.")
         info = self.adapter.describe(value, label)
         if KINDS.get(info.dtype) != tensor.kind:
-            raise ArgumentError(
-                f"{label} has dtype {info.dtype}, but needs {_TENSOR_WORDS[tensor.kind]} dtype."
-            )
+            raise ArgumentError(f"{label} has dtype {info.dtype}, but needs {_TENSOR_WORDS[tensor.kind]} dtype.")
         if tensor.mutable and info.read_only:
             raise ArgumentError(f"{label} is written in place, but {info.read_only}.")
         return info
 
     def check_scalars(self, values: Sequence[Any]) -> None:
         for position, kind in zip(self.scalar_positions, self.program.scalars, strict=True):
-            check_scalar(
-                values[position], kind, repr(self.definition.signature.names[position]), self.adapter
-            )
+            check_scalar(values[position], kind, repr(self.definition.signature.names[position]), self.adapter)
 
     def _needs_gradient(self) -> bool:
         needing = [label for label, info in zip(self.labels, self.infos, strict=True) if info.needs_gradient]

@@ -33,9 +33,7 @@ class Call(ABC):
         """The results, followed by the saved reductions if `save`."""
 
     @abstractmethod
-    def backward(
-        self, tensors: Sequence[Any], scalars: Sequence[float], wanted: tuple[int, ...]
-    ) -> list[Any]:
+    def backward(self, tensors: Sequence[Any], scalars: Sequence[float], wanted: tuple[int, ...]) -> list[Any]:
         """The gradients of the inputs at the `wanted` positions.
 
         `tensors` are the inputs, cotangents, results and saved reductions. None stands for zeros,
@@ -77,31 +75,23 @@ class PlainCall(Call):
         if self.check_overlap and not self._reference:
             self.check_overlap(adapter.addresses(tensors))
         saved = program.saved if save else []
-        values = self._evaluator.run(
-            program.roots + saved, dict(enumerate(tensors)), arguments.numbers(scalars)
-        )
+        values = self._evaluator.run(program.roots + saved, dict(enumerate(tensors)), arguments.numbers(scalars))
         made = [result.values for result in program.results] + [(node,) for node in saved]
         outputs = [self._assembled(values, nodes, n) for n, nodes in enumerate(made, len(tensors))]
-        updates = {
-            position: self._assembled(values, nodes, position) for position, nodes in program.updates.items()
-        }
+        updates = {position: self._assembled(values, nodes, position) for position, nodes in program.updates.items()}
         if self._reference:
             return outputs + list(updates.values())
         for position, value in updates.items():
             tensors[position][...] = value
         return outputs
 
-    def backward(
-        self, tensors: Sequence[Any], scalars: Sequence[float], wanted: tuple[int, ...]
-    ) -> list[Any]:
+    def backward(self, tensors: Sequence[Any], scalars: Sequence[float], wanted: tuple[int, ...]) -> list[Any]:
         from opkiln._graph import autodiff
 
         program, ops = self.arguments.program, self._ops
         gradients = autodiff.backward(program).gradients
         loaded = {n: tensors[n] for n in self.reads(wanted)}
         for n in [n for n, tensor in loaded.items() if tensor is None]:
-            loaded[n] = ops.broadcast(
-                ops.scalar(0, "float32"), self.arguments.shapes.tensor_sizes(program.forms[n])
-            )
+            loaded[n] = ops.broadcast(ops.scalar(0, "float32"), self.arguments.shapes.tensor_sizes(program.forms[n]))
         values = self._evaluator.run([node for n in wanted for node in gradients[n]], loaded, scalars)
         return [self._assembled(values, gradients[n], n) for n in wanted]

@@ -180,9 +180,7 @@ class Dispatcher:
     def _allow_fallback(self, reason: str) -> None:
         name = self._definition.name
         if self._pinned:
-            raise FallbackError(
-                f"{name} has no kernel for this call, and a loaded op never falls back: {reason}"
-            )
+            raise FallbackError(f"{name} has no kernel for this call, and a loaded op never falls back: {reason}")
         if not _settings.fallback_allowed():
             raise FallbackError(f"{name} has no kernel for this call, and OPKILN_FALLBACK=0 is set: {reason}")
         if reason not in self._warned:
@@ -215,14 +213,10 @@ class Dispatcher:
                 return detour
             calls = [self._plan_item(adapter, zipped, number) for number in range(zipped.count)]
             if any(call.arguments.needs_gradient for call in calls):
-                return lambda: transposed(
-                    [self._call_unplanned(tuple(zipped.item(n))) for n in range(zipped.count)]
-                )
+                return lambda: transposed([self._call_unplanned(tuple(zipped.item(n))) for n in range(zipped.count)])
             batch = Batch(adapter, calls, adapter.matcher(tensors))
             if all(isinstance(call, KernelCall) or call.arguments.is_empty for call in calls):
-                _remember(
-                    self._batches, key, [batch, *self._batches.get(key, ())][:_MOST_BATCHES], _MOST_BATCHES
-                )
+                _remember(self._batches, key, [batch, *self._batches.get(key, ())][:_MOST_BATCHES], _MOST_BATCHES)
         return batch.prepare(zipped)
 
     def _plan_item(self, adapter: Adapter, zipped: Zipped, number: int) -> Call:

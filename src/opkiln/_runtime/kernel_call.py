@@ -92,9 +92,7 @@ class KernelCall(Call):
         stored = self._backward[0].gradient_reads
         return super().reads(wanted).union(*(stored[position] for position in wanted))
 
-    def backward(
-        self, tensors: Sequence[Any], scalars: Sequence[float], wanted: tuple[int, ...]
-    ) -> list[Any]:
+    def backward(self, tensors: Sequence[Any], scalars: Sequence[float], wanted: tuple[int, ...]) -> list[Any]:
         adapter = self.arguments.adapter
         function, _, pack = self._backward
         # Hooks and checkpointing may hand back saved tensors in another layout.
@@ -136,9 +134,7 @@ class KernelCall(Call):
                     f"but it has become {info.dtype, info.sizes, info.device}."
                 )
             strides[position] = info.strides
-        floats = [
-            position for position, tensor in enumerate(arguments.program.inputs) if tensor.kind == "float"
-        ]
+        floats = [position for position, tensor in enumerate(arguments.program.inputs) if tensor.kind == "float"]
         made = [len(tensors) + floats.index(position) for position in wanted]
         for position in made:
             strides[position] = self._dense(passed[position])

@@ -46,9 +46,7 @@ def _views(buffer: Buffer, strides: Sizes | None, shapes: Shapes, domain: Sizes)
         sums, strides, step = (count, run, run * form.parts * item_size), dense_strides(sizes, 4 * lanes), 4
     elif form.paired:
         strides = (*strides[:-1], 2 * step)
-    spread = [0] * (len(domain) - len(sizes)) + [
-        s if n > 1 else 0 for n, s in zip(sizes, strides, strict=True)
-    ]
+    spread = [0] * (len(domain) - len(sizes)) + [s if n > 1 else 0 for n, s in zip(sizes, strides, strict=True)]
     return [_View(spread, part * block, step, sums) for part in range(buffer.operands)]
 
 

@@ -49,9 +49,7 @@ class Zipped:
     def given(self, positions: Sequence[int]) -> list[Any]:
         """The values at these positions in one list, with a shared one only once."""
         values = self.values
-        return list(
-            chain.from_iterable(values[n] if n in self.listed else values[n : n + 1] for n in positions)
-        )
+        return list(chain.from_iterable(values[n] if n in self.listed else values[n : n + 1] for n in positions))
 
 
 class _Launch(NamedTuple):
@@ -131,8 +129,7 @@ class Batch:
             addresses = adapter.addresses(tensors)
         else:
             addresses = [
-                adapter.addresses([t])[0] if has else 0
-                for t, has in zip(tensors, self._has_memory, strict=True)
+                adapter.addresses([t])[0] if has else 0 for t, has in zip(tensors, self._has_memory, strict=True)
             ]
         known, table = self._known
         if addresses != known:
@@ -150,9 +147,7 @@ class Batch:
     def _fill_scalars(self, table: Any, zipped: Zipped) -> None:
         arguments = self._arguments
         names, kinds = arguments.definition.signature.names, arguments.program.scalars
-        for word, (position, kind) in enumerate(
-            zip(arguments.scalar_positions, kinds, strict=True), -len(kinds)
-        ):
+        for word, (position, kind) in enumerate(zip(arguments.scalar_positions, kinds, strict=True), -len(kinds)):
             values = zipped.given([position])
             if set(map(type, values)) != _PLAIN_SCALARS[kind]:
                 for number, value in enumerate(values):

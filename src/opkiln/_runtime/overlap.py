@@ -18,16 +18,12 @@ def span(info: TensorInfo) -> tuple[int, int]:
     if 0 in info.sizes:
         return 0, 0
     reaches = [stride * (size - 1) for size, stride in zip(info.sizes, info.strides, strict=True)]
-    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + SIZES[
-        info.dtype
-    ]
+    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + SIZES[info.dtype]
 
 
 def check_self_overlap(info: TensorInfo, label: str) -> None:
     reach = SIZES[info.dtype]
-    for stride, size in sorted(
-        (abs(stride), size) for stride, size in zip(info.strides, info.sizes, strict=True)
-    ):
+    for stride, size in sorted((abs(stride), size) for stride, size in zip(info.strides, info.sizes, strict=True)):
         if size > 1 and stride < reach and 0 not in info.sizes:
             raise ArgumentError(
                 f"{label} is written in place, but its elements share memory, as in an expanded tensor. "
@@ -39,17 +35,13 @@ def check_self_overlap(info: TensorInfo, label: str) -> None:
 def _stand_in(info: TensorInfo, address: int) -> Any:
     """An array at that address, for NumPy's arithmetic on strides. It is never read."""
     interface = {"shape": info.sizes, "strides": info.strides, "typestr": f"|V{SIZES[info.dtype]}"}
-    return np.asarray(
-        SimpleNamespace(__array_interface__={**interface, "data": (address, True), "version": 3})
-    )
+    return np.asarray(SimpleNamespace(__array_interface__={**interface, "data": (address, True), "version": 3}))
 
 
 class OverlapCheck:
     """Made once for some tensors' shapes, and run on their addresses at every call."""
 
-    def __init__(
-        self, infos: Sequence[TensorInfo], written: Sequence[bool], label: Callable[[int], str]
-    ) -> None:
+    def __init__(self, infos: Sequence[TensorInfo], written: Sequence[bool], label: Callable[[int], str]) -> None:
         self._infos = infos
         self._written = written
         self._label = label

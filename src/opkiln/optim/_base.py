@@ -61,9 +61,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._require_argument("grad_scale", "max_grad_norm")
         super().__init__(params, *args, **kwargs)
         if self.defaults.get("differentiable"):
-            raise ArgumentError(
-                "a fused step cannot be differentiated. Use torch.optim for differentiable=True."
-            )
+            raise ArgumentError("a fused step cannot be differentiated. Use torch.optim for differentiable=True.")
         for param, state in self.state.items():
             state.update({name: self._fitted(name, value, param) for name, value in state.items()})
 
@@ -71,12 +69,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         update = getattr(type(self), "update", None)
         op = _registry.catalogue_op(update) if isinstance(update, str) else update
         parameters = op._definition.signature.parameters if isinstance(op, Op) else ()
-        if (
-            not isinstance(op, Op)
-            or len(parameters) < 2
-            or not parameters[0].mutable
-            or parameters[1].role != "tensor"
-        ):
+        if not isinstance(op, Op) or len(parameters) < 2 or not parameters[0].mutable or parameters[1].role != "tensor":
             raise ArgumentError(
                 f"{type(self).__name__}.update must be an op that begins (param: kl.InOut, grad: kl.Tensor)."
             )
@@ -157,13 +150,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             chosen = [params, grads, states]
             if (not has_master) in mastered:
                 chosen = [list(compress(each, (flag == has_master for flag in mastered))) for each in chosen]
-            self._prepare_call(
-                (number, has_master), chosen, names + ["master"] * has_master, arguments, pending
-            )
+            self._prepare_call((number, has_master), chosen, names + ["master"] * has_master, arguments, pending)
 
-    def _states(
-        self, params: list[Any], names: list[str], group: dict[str, Any], pending: _Pending
-    ) -> list[State]:
+    def _states(self, params: list[Any], names: list[str], group: dict[str, Any], pending: _Pending) -> list[State]:
         """Each parameter's state. One that lacks something is replaced by a completed copy, for now."""
         needed = {*names, *(["step"] if "step" in self._signature.names else [])}
         states: list[State] = list(map(self.state.get, params, repeat({})))
@@ -176,9 +165,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                     state.setdefault("step", 0)
                 for name in names:
                     if name not in state:
-                        state[name] = torch.full_like(
-                            param, self.initial_value(name, group), dtype=self._dtype(param)
-                        )
+                        state[name] = torch.full_like(param, self.initial_value(name, group), dtype=self._dtype(param))
                 if lacks_master:
                     state["master"] = param.detach().float()
         return states
@@ -211,11 +198,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         pending.actions.append(dispatcher.prepare(zipped))
 
     def _dtype(self, param: torch.Tensor) -> torch.dtype:
-        widen = (
-            (self.fp32_state or self.master_weights)
-            and param.is_floating_point()
-            and param.dtype.itemsize < 4
-        )
+        widen = (self.fp32_state or self.master_weights) and param.is_floating_point() and param.dtype.itemsize < 4
         return torch.float32 if widen else param.dtype
 
     def _fitted(self, name: str, value: Any, param: torch.Tensor) -> Any:
@@ -268,9 +251,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 def _with_gradients(params: list[Any]) -> tuple[list[Any], list[Any]]:
     grads = list(map(attrgetter("grad"), params))
     present = list(map(is_not, grads, repeat(None)))
-    return (
-        (params, grads) if all(present) else (list(compress(params, present)), list(compress(grads, present)))
-    )
+    return (params, grads) if all(present) else (list(compress(params, present)), list(compress(grads, present)))
 
 
 def _number(value: Any) -> Any:

@@ -15,11 +15,7 @@ _Class = TypeVar("_Class", bound=type)
 def _with_full_signature(cls: _Class) -> _Class:
     """Show torch's arguments and ours to help() and inspect, in place of *args and **kwargs."""
     theirs = inspect.signature(cls.__bases__[-1]).parameters.values()
-    ours = [
-        each
-        for each in inspect.signature(FusedOptimizer).parameters.values()
-        if each.kind == each.KEYWORD_ONLY
-    ]
+    ours = [each for each in inspect.signature(FusedOptimizer).parameters.values() if each.kind == each.KEYWORD_ONLY]
     cls.__signature__ = inspect.Signature([*theirs, *ours])  # type: ignore[attr-defined]
     return cls
 
@@ -93,9 +89,7 @@ class Lion(FusedOptimizer):
         maximize: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(
-            params, _checked(lr=lr, betas=betas, weight_decay=weight_decay, maximize=maximize), **options
-        )
+        super().__init__(params, _checked(lr=lr, betas=betas, weight_decay=weight_decay, maximize=maximize), **options)
 
 
 class Lamb(FusedOptimizer):

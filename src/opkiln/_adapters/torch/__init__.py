@@ -117,9 +117,7 @@ class TorchAdapter(Adapter):
                     *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
                 )
                 if guard.check(*tensors):
-                    return lambda others: (
-                        _grad_enabled() == recording and not _is_watched() and guard.check(*others)
-                    )
+                    return lambda others: _grad_enabled() == recording and not _is_watched() and guard.check(*others)
             except (AttributeError, TypeError):  # it is private to torch, and may change
                 pass
         return super().matcher(tensors)
@@ -137,9 +135,7 @@ class TorchAdapter(Adapter):
 
     def allocator(self, sizes: tuple[int, ...], dtype: str, device: str) -> Callable[[], Any]:
         strides = dense_strides(sizes, 1)
-        return partial(
-            torch.empty_strided, sizes, strides, dtype=getattr(torch, dtype), device=torch.device(device)
-        )
+        return partial(torch.empty_strided, sizes, strides, dtype=getattr(torch, dtype), device=torch.device(device))
 
     def plain_ops(self, device: str) -> PlainOps:
         return TorchOps(device)
@@ -165,9 +161,7 @@ class TorchAdapter(Adapter):
         ):
             return None
         symbolic = any(map(_is_symbolic, tensors))
-        if not symbolic and (
-            pinned or not (_dispatch_modes() or _jit_tracing()) or any(map(_why_plain_only, tensors))
-        ):
+        if not symbolic and (pinned or not (_dispatch_modes() or _jit_tracing()) or any(map(_why_plain_only, tensors))):
             return None
         from opkiln._adapters.torch import operators
 

@@ -58,9 +58,7 @@ class FusedOp(torch.autograd.Function):
         recorded: Recorded = ctx.recorded
         # With create_graph, the gradient has to be made of operations that torch can differentiate again.
         call = recorded.call.plain if torch.is_grad_enabled() else recorded.call
-        found = call.backward(
-            recorded.tape.restored(ctx.saved_tensors, cotangents), ctx.scalars, recorded.wanted
-        )
+        found = call.backward(recorded.tape.restored(ctx.saved_tensors, cotangents), ctx.scalars, recorded.wanted)
         gradients: list[Any] = [None] * len(ctx.needs_input_grad)
         for position, gradient in zip(recorded.wanted, found, strict=True):
             gradients[2 + position] = gradient

@@ -82,9 +82,7 @@ def _results(token: str, structure: tuple[Any, ...]) -> tuple[int, bool]:
 def _register(token: str, structure: tuple[Any, ...], schemas: tuple[str, ...]) -> str:
     op = ops_by_token[token]
     signature = op._definition.signature
-    digest = key_of(
-        op._definition.program(tuple(structure)).digest, signature.names, tuple(structure), tuple(schemas)
-    )
+    digest = key_of(op._definition.program(tuple(structure)).digest, signature.names, tuple(structure), tuple(schemas))
     name = f"{re.sub(r'[^A-Za-z0-9]+', '_', op.__name__).strip('_') or 'op'}_{digest[:12]}"
     with _registering:
         if name not in _operators:
@@ -151,9 +149,7 @@ class _Operator:
                     return self._dispatcher.prepare(zipped)()
                 planned = self._plan(values)
                 arguments = planned.arguments
-                return self._returned(
-                    planned.forward(arguments.tensors(values), arguments.scalars(values), True)
-                )
+                return self._returned(planned.forward(arguments.tensors(values), arguments.scalars(values), True))
         except (ArgumentError, DataError) as error:
             raise self._dispatcher.named(error) from None
 
@@ -169,9 +165,7 @@ class _Operator:
         lead = values[self._definition.signature.lead]
         made = arguments.buffers[len(arguments.infos) :]
         sizes = arguments.shapes.tensor_sizes
-        return self._returned(
-            [lead.new_empty(sizes(each.form), dtype=getattr(torch, each.dtype)) for each in made]
-        )
+        return self._returned([lead.new_empty(sizes(each.form), dtype=getattr(torch, each.dtype)) for each in made])
 
     def _record(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         program = self._program
@@ -184,9 +178,7 @@ class _Operator:
         others = [value for slot, value in enumerate(inputs) if slot not in self._tensor_slots]
         ctx.others = [None if isinstance(value, torch.Tensor) else value for value in others]
         ctx.mark_non_differentiable(*outputs[len(program.results) :])
-        ctx.save_for_backward(
-            *ctx.tape.kept(tensors + outputs), *(v for v in others if isinstance(v, torch.Tensor))
-        )
+        ctx.save_for_backward(*ctx.tape.kept(tensors + outputs), *(v for v in others if isinstance(v, torch.Tensor)))
 
     def _differentiate(self, ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         kept = list(ctx.saved_tensors)
@@ -198,23 +190,17 @@ class _Operator:
             for tensor, (shape, dtype, device) in zip(tape, ctx.blanks, strict=False)
         ]
         slots = self._tensor_slots
-        passed = [
-            tensors[slots.index(n)] if n in slots else others.pop() for n in range(len(self._positions))
-        ]
+        passed = [tensors[slots.index(n)] if n in slots else others.pop() for n in range(len(self._positions))]
         if torch.is_grad_enabled():
             found = self._backward(tape[len(tensors) :], ctx.wanted, *passed, again=True)
         else:
-            found = getattr(torch.ops.opkiln, f"{self._name}_backward")(
-                tape[len(tensors) :], ctx.wanted, *passed
-            )
+            found = getattr(torch.ops.opkiln, f"{self._name}_backward")(tape[len(tensors) :], ctx.wanted, *passed)
         gradients: list[Any] = [None] * len(passed)
         for position, gradient in zip(ctx.wanted, found, strict=True):
             gradients[slots[position]] = gradient
         return tuple(gradients)
 
-    def _backward(
-        self, tape: Sequence[Any], wanted: Sequence[int], *passed: Any, again: bool = False
-    ) -> list[Any]:
+    def _backward(self, tape: Sequence[Any], wanted: Sequence[int], *passed: Any, again: bool = False) -> list[Any]:
         values = self._values(passed)
         with torch.no_grad():
             planned = self._plan(values)
