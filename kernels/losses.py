@@ -37,7 +37,7 @@ def cross_entropy_rows(
 
 
 def check_smoothing(name: str, label_smoothing: Any) -> None:
-    if isinstance(label_smoothing, int | float) and not 0 <= label_smoothing <= 1:
+    if isinstance(label_smoothing, (int, float)) and not 0 <= label_smoothing <= 1:
         raise opkiln.ArgumentError(f"{name}: 'label_smoothing' must be from 0 to 1, not {label_smoothing}.")
 
 

@@ -50,7 +50,7 @@ def dequantize_rows(
 
 
 def _shape(name: str, label: str, tensor: Any) -> tuple[int, ...]:
-    if not getattr(tensor, "shape", None):
+    if len(getattr(tensor, "shape", ())) == 0:
         raise opkiln.ArgumentError(f"{name}: {label!r} must be a tensor with at least one axis.")
     return tuple(tensor.shape)
 

@@ -244,7 +244,8 @@ def test_saved_tensors_may_come_back_in_another_layout():
 
 def test_only_what_the_backward_pass_reads_is_kept():
     x, cos = leaf(3, 8), torch.randn(3, 8)
-    assert all(t.data_ptr() != x.data_ptr() for t in ops.rope(x, cos, cos).grad_fn.saved_tensors)
+    y = ops.rope(x, cos, cos)
+    assert [t.data_ptr() for t in y.grad_fn.saved_tensors] == [cos.data_ptr()] * 2
     y = ops.softmax(x)
     assert [t.data_ptr() for t in y.grad_fn.saved_tensors] == [y.data_ptr()]
 

@@ -31,7 +31,6 @@ def tier(request):
     if ON_ARM and target != "neon":
         pytest.skip("x86-64 code is built on x86-64 hosts")
     with pytest.MonkeyPatch.context() as patch:
-        # Generated code may name an operand that it never uses.
         patch.setenv("CC", f"{compiler} -Wall -Wextra -Werror")
         yield target, shlex.split(compiler)
 

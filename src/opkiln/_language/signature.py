@@ -38,14 +38,8 @@ class Parameter(NamedTuple):
     annotation: Any = None
     optional: bool = False
     choices: tuple[Any, ...] = ()
-
-    @property
-    def mutable(self) -> bool:
-        return self.annotation is lang.InOut
-
-    @property
-    def per_row(self) -> bool:
-        return self.annotation in (lang.PerRow, lang.IntPerRow)
+    mutable: bool = False
+    per_row: bool = False
 
 
 def _parameter(given: inspect.Parameter, annotation: Any) -> Parameter:
@@ -67,7 +61,8 @@ def _parameter(given: inspect.Parameter, annotation: Any) -> Parameter:
                 raise TraceError(f"the choices of {name!r} must be strings, numbers, bools or None")
             return Parameter(name, "option", default, choices=choices + (None,) * optional)
         if member in _TENSOR_KINDS:
-            return Parameter(name, "tensor", default, _TENSOR_KINDS[member], member, optional)
+            mutable, per_row = member is lang.InOut, member in (lang.PerRow, lang.IntPerRow)
+            return Parameter(name, "tensor", default, _TENSOR_KINDS[member], member, optional, (), mutable, per_row)
         if member in _SCALAR_KINDS:
             return Parameter(name, "scalar", default, _SCALAR_KINDS[member], member, optional)
     raise TraceError(

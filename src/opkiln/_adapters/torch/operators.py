@@ -21,6 +21,7 @@ from opkiln._runtime.calls import Call
 
 _SCALAR_SCHEMAS = {"float": "Scalar", "int": "SymInt", "bool": "bool"}
 _LIST_SCHEMAS = {"float": "float[]", "int": "SymInt[]", "bool": "bool[]"}
+_CAN_MUTATE_LISTS = bool(torch.__version__ >= "2.5")
 
 _library = torch.library.Library("opkiln", "FRAGMENT")
 _operators: dict[str, "_Operator"] = {}
@@ -33,7 +34,7 @@ def call(op: Op, values: Sequence[Any]) -> Any:
     structure = signature.structure(values)
     listed = [n for n, value in enumerate(values) if isinstance(value, (list, tuple))]
     results, returns_tuple = _results(op._token, structure)
-    if listed and (results or not values[listed[0]]):
+    if listed and (results or not values[listed[0]] or not _CAN_MUTATE_LISTS):
         items = [
             call(op, [item[listed.index(n)] if n in listed else value for n, value in enumerate(values)])
             for item in zip(*[values[n] for n in listed], strict=True)
