@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from opkiln import OpBuilder, OpkilnError
 from opkiln._build import compilers, templates
@@ -27,6 +27,8 @@ _FLAGS = (
     "-std=gnu11", "-O1", "-pipe", "-fPIC", "-fvisibility=hidden", "-fwrapv", "-fno-strict-aliasing",
     "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi",
 )  # fmt: skip
+# The part of -O2 that matters: without it, a tail's call forces a loop's sums out of their registers.
+_FAMILY_FLAGS = {"gcc": ("-fcaller-saves", "-fipa-ra"), "clang": ()}
 _HEADERS = ("abi.h", *(f"vector/{name}.h" for name in ("kernel", "driver", "simd", "storage", "maths")))
 _KERNEL_FILES = 2
 _LIBRARY = "library.so"
@@ -60,33 +62,37 @@ def _build_key(target: str) -> str:
     return key_of(_compiler(target).identity, _flags(target), generator)
 
 
+def _plan(target: str, files: dict[str, str], link_flag: str, exports: dict[str, Any]) -> BuildPlan:
+    compiler = _compiler(target)
+    command = (*compiler.command, *_flags(target), *_FAMILY_FLAGS[compiler.family])
+    sources = [name for name in files if name.endswith(".c")]
+    steps = [Step(f"{name}.o", (name,), (*command, "-c", name, "-o", f"{name}.o")) for name in sources]
+    objects = tuple(step.output for step in steps)
+    steps.append(Step(_LIBRARY, objects, (*command, "-shared", *objects, "-o", _LIBRARY, link_flag)))
+    return BuildPlan(files, steps, exports, Path(command[0]).parent)
+
+
 @cache
 def _launcher(framework: str) -> Launcher:
     from .launcher import CPULauncher
 
-    return CPULauncher(framework, _pool_function)
+    return CPULauncher(framework, _support_function)
 
 
-def _pool_recipe(target: str) -> Recipe:
+def _support_recipe(target: str) -> Recipe:
     def plan() -> BuildPlan:
-        command = _compiler(target).command
-        step = Step(
-            _LIBRARY,
-            ("pool.c",),
-            (*command, *_flags(target), "-shared", "-pthread", "pool.c", "-o", _LIBRARY),
-        )
-        return BuildPlan(_files("abi.h", "vector/pool.c"), [step], {}, Path(command[0]).parent)
+        return _plan(target, _files("abi.h", "vector/pool.c", "scan.c"), "-pthread", {})
 
-    op_key = key_of("thread pool", target, ABI_VERSION)
-    return Recipe("the thread pool", "cpu", target, op_key, lambda: _build_key(target), plan, quiet=True)
+    op_key = key_of("support", target, ABI_VERSION)
+    return Recipe("the support library", "cpu", target, op_key, lambda: _build_key(target), plan, quiet=True)
 
 
-_pools: list[Library] = []
+_support: list[Library] = []  # one serves the process
 
 
-def _pool_function() -> int | None:
-    """One pool serves the process. Without one, kernels run on the calling thread."""
-    return ctypes.cast(_pools[0].handle.okl_pool_parallel, ctypes.c_void_p).value if _pools else None
+def _support_function(name: str) -> int | None:
+    """Without the support library, calls are slower, and off torch's threads they use only their own."""
+    return ctypes.cast(getattr(_support[0].handle, name), ctypes.c_void_p).value if _support else None
 
 
 class CPUOpBuilder(OpBuilder):
@@ -110,16 +116,7 @@ class CPUOpBuilder(OpBuilder):
         return _build_key(self.target)
 
     def _plan(self, source: LibrarySource) -> BuildPlan:
-        command, files = _compiler(self.target).command, self._render(source)
-        compiler = (*command, *_flags(self.target))
-        steps = [
-            Step(f"{name}.o", (name,), (*compiler, "-c", name, "-o", f"{name}.o"))
-            for name in files
-            if name.endswith(".c")
-        ]
-        objects = tuple(step.output for step in steps)
-        steps.append(Step(_LIBRARY, objects, (*compiler, "-shared", *objects, "-o", _LIBRARY, "-lm")))
-        return BuildPlan(files, steps, source.manifest, Path(command[0]).parent)
+        return _plan(self.target, self._render(source), "-lm", source.manifest)
 
     def _check_runnable(self) -> None:
         if self.target not in targets.runnable():
@@ -129,12 +126,12 @@ class CPUOpBuilder(OpBuilder):
             raise SettingError(f"{problem} Change OPKILN_CPU_TARGET, or unset it.")
 
     def _build_support(self, verbose: bool, load: bool) -> None:
-        recipe = _pool_recipe(self.target)
+        recipe = _support_recipe(self.target)
         with contextlib.suppress(BuildError, SettingError):  # the op's own build will say what is wrong
             if not load:
                 obtain(recipe, verbose)
-            elif not _pools:
-                _pools.append(Library(recipe, verbose))
+            elif not _support:
+                _support.append(Library(recipe, verbose))
 
     def _launcher(self, framework: str, device: str) -> Launcher:
         return _launcher(framework)

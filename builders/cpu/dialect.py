@@ -2,6 +2,7 @@
 
 import math
 import re
+from typing import NamedTuple
 
 from opkiln._dtypes import INTEGER_RANGES, KERNEL_FLOATS, SIZES
 from opkiln._graph.nodes import COMPARISONS, ELEMENT, HOST, UNIFORM
@@ -16,6 +17,21 @@ _IDENTITIES = {
     "f32": {"sum": "0", "amax": "-OKL_INFINITY", "amin": "OKL_INFINITY"},
     "i64": {"sum": "0", "amax": "INT64_MIN", "amin": "INT64_MAX"},
 }
+# How many instructions a function is, roughly.
+_COSTS = dict.fromkeys(("exp", "expm1", "sigmoid", "tanh"), 16) | dict.fromkeys(("log", "log1p", "erf"), 26)
+_COSTLY_LOOP = 100
+_PREFETCH_BYTES = 1024
+_QUIETING = frozenset({"add", "sub", "mul", "div"})  # a NaN from these has its top fraction bit set
+
+
+class Vector(NamedTuple):
+    """One vector of columns in a step of a loop, whose first column is `j`."""
+
+    suffix: str
+    column: str
+    is_tail: bool = False  # only the first `left` lanes lie inside the row
+
+
 
 
 def _literal(value: str | int) -> str:
@@ -27,18 +43,35 @@ def _literal(value: str | int) -> str:
     return "OKL_NAN" if math.isnan(number) else "OKL_INFINITY" if number > 0 else "-OKL_INFINITY"
 
 
+def _cost(loop: Loop) -> int:
+    return sum(_COSTS.get(each.op, 1) for each in loop.body) + 3 * len(loop.stores)
+
+
 def _word(instruction: Instruction) -> str:
     return "real" if instruction.type in ("f32", "f64") else "integer"
 
 
 class VectorC:
-    """In a loop, `j` is the column. With `tail`, only the first `left` lanes lie inside the row."""
+    tail = (Vector("a", "j", is_tail=True),)
+    once = (Vector("", ""),)  # outside the loops
 
     def __init__(self, routine: Routine) -> None:
         self._routine = routine
 
+    def vectors(self, loop: Loop) -> tuple[Vector, ...]:
+        """A step works on several vectors, an instruction at a time.
+
+        One alone is a single chain of dependent instructions, which is too long for a processor to overlap
+        with the next step's. A costly loop gets fewer, as it would compile slowly and run out of registers.
+        """
+        suffixes = "abcd" if _cost(loop) < _COSTLY_LOOP else "ab"
+        return tuple(Vector(suffix, f"(j + {n} * OKL_LANES)" if n else "j") for n, suffix in enumerate(suffixes))
+
     def type(self, instruction: Instruction) -> str:
         return _HOST_TYPES[instruction.type] if instruction.level == HOST else f"okl_{instruction.type}"
+
+    def name(self, instruction: Instruction, vector: Vector) -> str:
+        return instruction.name + vector.suffix * (instruction.level == ELEMENT)
 
     def pointer(self, operand: int) -> str:
         name = re.sub(r"[^A-Za-z0-9]+", "_", self._routine.operands[operand].buffer.name)
@@ -47,9 +80,9 @@ class VectorC:
     def is_optional(self, operand: int) -> bool:
         return self._routine.operands[operand].buffer.role in ("saved", "gradient")
 
-    def expression(self, instruction: Instruction, tail: bool) -> str:
+    def expression(self, instruction: Instruction, vector: Vector) -> str:
         op, type, attribute = instruction.op, instruction.type, instruction.attribute
-        names = [source.name for source in instruction.inputs]
+        names = [self.name(source, vector) for source in instruction.inputs]
         on_host = instruction.level == HOST
         if op in _INFIX:
             text = f"{names[0]} {_INFIX[op]} {names[1]}"
@@ -66,9 +99,9 @@ class VectorC:
             return f"okl_splat_{type}({total})"
         match op:
             case "load":
-                return self._load(attribute[0], attribute[1], tail)
+                return self._load(attribute[0], attribute[1], vector)
             case "column":
-                return "okl_lane_numbers + (int32_t)(block->first_column + j)"
+                return f"okl_lane_numbers + (int32_t)(first_column + {vector.column})"
             case "convert" | "to_float":
                 return f"okl_convert({names[0]}, {type})"
             case "narrow":
@@ -96,50 +129,52 @@ class VectorC:
         prefix = "okl_host_" if instruction.op in _HOST_HELPERS else "__builtin_"
         return f"{prefix}{instruction.op}({', '.join(names)})"
 
-    def _vectors(self, number: int, size: int) -> list[tuple[str, str]]:
-        """The address and the tail's lane count of each vector that holds the operand's current columns."""
+    def _places(self, number: int, size: int, vector: Vector) -> list[tuple[str, str]]:
+        """The address and the tail's lane count of each vector in memory that holds these columns."""
         pointer = self.pointer(number)
         if self._routine.operands[number].lanes == 1:
-            return [(f"{pointer} + j * {size}", "left")]
+            return [(f"{pointer} + {vector.column} * {size}", "left")]
         return [
-            (f"{pointer} + 2 * j * {size}", "2 * left"),
-            (f"{pointer} + (2 * j + OKL_LANES) * {size}", "2 * left - OKL_LANES"),
+            (f"{pointer} + 2 * {vector.column} * {size}", "2 * left"),
+            (f"{pointer} + (2 * {vector.column} + OKL_LANES) * {size}", "2 * left - OKL_LANES"),
         ]
 
-    def _load(self, number: int, lane: int, tail: bool) -> str:
+    def _load(self, number: int, lane: int, vector: Vector) -> str:
         operand = self._routine.operands[number]
         dtype = operand.buffer.dtype
         if operand.level == UNIFORM:
             return f"okl_load_one({dtype}, block->operands[{number}].first_row)"
         if operand.level != ELEMENT:
             return f"okl_load_one({dtype}, {self.pointer(number)})"
+        whole = "okl_load_bfloat16(" if dtype == "bfloat16" else f"okl_load({dtype}, "
         loads = [
-            f"okl_load_few({dtype}, {address}, {count})" if tail else f"okl_load({dtype}, {address})"
-            for address, count in self._vectors(number, SIZES[dtype])
+            f"okl_load_few({dtype}, {address}, {count})" if vector.is_tail else f"{whole}{address})"
+            for address, count in self._places(number, SIZES[dtype], vector)
         ]
         return loads[0] if len(loads) == 1 else f"okl_unzip({loads[0]}, {loads[1]}, {lane})"
 
-    def stores(self, store: Store, tail: bool) -> list[str]:
+    def stores(self, store: Store, vectors: tuple[Vector, ...]) -> list[str]:
         buffer = self._routine.operands[store.operand].buffer
-        values = [value.name for value in store.values]
-        if len(values) == 2:
-            values = [f"okl_zip({values[0]}, {values[1]}, {half})" for half in (0, 1)]
+        values = []
+        for vector in vectors:
+            lanes = [self.name(value, vector) for value in store.values]
+            values += lanes if len(lanes) == 1 else [f"okl_zip({lanes[0]}, {lanes[1]}, {half})" for half in (0, 1)]
 
-        def write(call: str, first_argument: str, size: int) -> str:
-            return " ".join(
-                f"{call}_few({first_argument}{address}, {value}, {count});"
-                if tail
-                else f"{call}({first_argument}{address}, {value});"
-                for (address, count), value in zip(self._vectors(store.operand, size), values, strict=True)
-            )
+        def write(call: str, dtype: str) -> str:
+            places = [place for vector in vectors for place in self._places(store.operand, SIZES[dtype], vector)]
+            if vectors[0].is_tail:
+                pairs = zip(places, values, strict=True)
+                return " ".join(f"{call}_few({dtype}, {address}, {x}, {count});" for (address, count), x in pairs)
+            is_quiet = all(value.op in _QUIETING for value in store.values)
+            start = "okl_store_two_bfloat16(" if dtype == "bfloat16" and is_quiet else f"{call}_two({dtype}, "
+            return " ".join(f"{start}{places[n][0]}, {values[n]}, {values[n + 1]});" for n in range(0, len(values), 2))
 
-        plain = write("okl_store", f"{buffer.dtype}, ", SIZES[buffer.dtype])
         if buffer.role != "gradient":
-            return [plain]
+            return [write("okl_store", buffer.dtype)]
         mode = f"{self.pointer(store.operand)}_mode"
         return [
-            f"if ({mode} == OKL_STORE) {{ {plain} }}",
-            f"else if ({mode} == OKL_ADD) {{ {write('okl_add_to', '', 4)} }}",
+            f"if ({mode} == OKL_STORE) {{ {write('okl_store', buffer.dtype)} }}",
+            f"else if ({mode} == OKL_ADD) {{ {write('okl_add', 'float32')} }}",
         ]
 
     def store_one(self, store: Store) -> str:
@@ -148,7 +183,24 @@ class VectorC:
         return f"{guard}okl_store_one({dtype}, {pointer}, {store.values[0].name});"
 
     def prefetches(self, kernel: Kernel, loop: Loop) -> list[str]:
-        return []
+        """Ask for memory that is about to be touched for the first time.
+
+        Later loops find their row in the cache, so the costliest asks for the next row meanwhile.
+        """
+
+        def touched(each: Loop) -> set[int]:
+            return {i.attribute[0] for i in each.body if i.op == "load"} | {store.operand for store in each.stores}
+
+        earlier = kernel.loops[: kernel.loops.index(loop)]
+        wanted = {number: str(_PREFETCH_BYTES) for number in touched(loop).difference(*map(touched, earlier))}
+        if earlier and loop is max(kernel.loops[1:], key=_cost):
+            wanted |= {number: f"block->operands[{number}].pitch" for number in touched(kernel.loops[0])}
+        lines = []
+        for number, distance in sorted(wanted.items()):
+            operand = self._routine.operands[number]
+            size = SIZES[operand.buffer.dtype] * operand.lanes
+            lines.append(f"okl_prefetch({self.pointer(number)} + j * {size} + {distance}, {len(self.vectors(loop)) * size})")
+        return lines
 
     def identity(self, reduction: Instruction) -> str:
         return _IDENTITIES[reduction.type][reduction.op]
@@ -162,11 +214,16 @@ class VectorC:
             return f"block->partials[{self._routine.totals.index(reduction)}].{_word(reduction)}"
         return f"{reduction.name}_so_far"
 
-    def folded(self, reduction: Instruction, tail: bool) -> str:
-        value, type = reduction.inputs[0].name, reduction.type
-        if not tail:
-            return value
-        return f"okl_where_{type}(okl_first_lanes(left), {value}, okl_splat_{type}({self.identity(reduction)}))"
+    def fold(self, reduction: Instruction, vectors: tuple[Vector, ...]) -> str:
+        """Takes a step's values into the reduction's lanes."""
+        type, lanes = reduction.type, f"{reduction.name}_lanes"
+        call = f"okl_fold_{reduction.op}_{type}"
+        value, *others = (self.name(reduction.inputs[0], vector) for vector in vectors)
+        if vectors[0].is_tail:
+            value = f"okl_where_{type}(okl_first_lanes(left), {value}, okl_splat_{type}({self.identity(reduction)}))"
+        for other in others:
+            value = f"{call}({value}, {other})"
+        return f"{lanes} = {call}({value}, {lanes});"
 
     def operand_entry(self, operand: Operand) -> str:
         dtype = operand.buffer.dtype

@@ -60,10 +60,11 @@ class _State:
 
 
 class CPULauncher(Launcher):
-    def __init__(self, framework: str, own_pool: Callable[[], int | None]) -> None:
+    def __init__(self, framework: str, support: Callable[[str], int | None]) -> None:
         self._under_torch = framework == "torch"
         self._thread_count = sys.modules["torch"].get_num_threads if self._under_torch else thread_count
-        self._own_pool = own_pool
+        self._support = support
+        self.okl_scan = support("okl_scan")
         self._forget_threads()
         os.register_at_fork(after_in_child=self._forget_threads)
 
@@ -74,7 +75,7 @@ class CPULauncher(Launcher):
         try:
             state = self._local.state
         except AttributeError:
-            state = self._local.state = _State((self._under_torch and _torch_parallel()) or self._own_pool())
+            state = self._local.state = _State((self._under_torch and _torch_parallel()) or self._support("okl_pool_parallel"))
         state.context.threads = self._thread_count()
         status = call(state.reference, count, items)
         if not status:

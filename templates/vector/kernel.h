@@ -6,24 +6,25 @@
 #include "maths.h"
 #include "storage.h"
 
-/* A reduction alternates between two accumulators, so that a step need not wait for the one before. */
-#define OKL_FOLD_START(type, name, identity) okl_##type name##_next = okl_splat_##type(identity), name##_last = name##_next
-#define OKL_FOLD(op, type, name, x)                                                                  \
+#define OKL_FOLD_LANES(op, type, lanes, running)                                                     \
     do {                                                                                             \
-        okl_##type value_ = x, folded_ = okl_fold_##op##_##type(value_, name##_next);                \
-        name##_next = name##_last;                                                                   \
-        name##_last = folded_;                                                                       \
-    } while (0)
-#define OKL_FOLD_END(op, type, name, running)                                                        \
-    do {                                                                                             \
-        okl_##type both_ = okl_fold_##op##_##type(name##_next, name##_last);                         \
-        __typeof__(running) strip_ = okl_across_##op##_##type(&both_);                               \
+        const okl_##type lanes_ = lanes;                                                             \
+        __typeof__(running) strip_ = okl_across_##op##_##type(&lanes_);                              \
         running = okl_fold_##op(running, strip_);                                                    \
     } while (0)
 
-/* The gradient of a broadcast argument is added to float32 sums. */
-#define okl_add_to(address, x) okl_store(float32, address, okl_load(float32, address) + (x))
-#define okl_add_to_few(address, x, count) okl_store_few(float32, address, okl_load_few(float32, address, count) + (x), count)
+/* The gradient of a broadcast argument is added to what is there. */
+#define okl_add_two(dtype, address, a, b)                                                            \
+    okl_store_two(dtype, address, okl_load(dtype, address) + (a), okl_load(dtype, address + sizeof(okl_raw_##dtype)) + (b))
+#define okl_add_few(dtype, address, x, count) okl_store_few(dtype, address, okl_load_few(dtype, address, count) + (x), count)
+
+/* For a step that moves `column_bytes` for each lane. */
+#define okl_prefetch(address, column_bytes)                                                          \
+    do {                                                                                             \
+        __builtin_prefetch(address);                                                                 \
+        if (column_bytes * OKL_LANES > 64) __builtin_prefetch(address + 64);                         \
+        if (column_bytes * OKL_LANES > 128) __builtin_prefetch(address + 128), __builtin_prefetch(address + 192); \
+    } while (0)
 
 /* Arithmetic among scalars, in double or int64. */
 #define okl_host_maximum okl_fold_amax

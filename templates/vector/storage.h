@@ -133,6 +133,45 @@ OKL_INLINE okl_i32 okl_saturate_i32(okl_f32 x, int32_t low, int32_t high) {
 
 #define okl_load(dtype, address) okl_from_##dtype(*(const okl_memory_##dtype *)(address))
 #define okl_store(dtype, address, x) (*(okl_memory_##dtype *)(address) = okl_to_##dtype(x))
+#define okl_store_two(dtype, address, a, b) (okl_store(dtype, address, a), okl_store(dtype, address + sizeof(okl_raw_##dtype), b))
+
+#if OKL_AVX2 /* Conversions are half of a bfloat16 kernel's work, so they get the shortest sequences. */
+typedef uint16_t okl_words __attribute__((vector_size(32)));
+
+#define OKL_WORDS(instruction, a, b)                                                                 \
+    ({                                                                                               \
+        okl_words words_;                                                                            \
+        __asm__(instruction " %2, %1, %0" : "=x"(words_) : "x"(a), "x"(b));                          \
+        words_;                                                                                      \
+    })
+
+OKL_INLINE okl_f32 okl_load_bfloat16(const char *address) {
+    static const okl_u32 into_high_halves = {0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
+                                             0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff};
+    okl_f32 x;
+    __asm__("vbroadcasti128 %1, %0\n\tvpshufb %2, %0, %0"
+            : "=&x"(x)
+            : "m"(*(const okl_memory_bfloat16 *)address), "x"(into_high_halves));
+    return x;
+}
+
+/* Rounds sixteen values in 16-bit lanes. A NaN among them must be quiet, as arithmetic leaves it. */
+OKL_INLINE void okl_store_two_bfloat16(char *address, okl_f32 a, okl_f32 b) {
+    static const okl_u32 lows_then_highs = {0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a,
+                                            0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a};
+    okl_words first = OKL_WORDS("vpshufb", a, lows_then_highs), second = OKL_WORDS("vpshufb", b, lows_then_highs);
+    okl_words low = OKL_WORDS("vpunpcklqdq", first, second), high = OKL_WORDS("vpunpckhqdq", first, second);
+    /* The average reaches 2^15 past the halfway point, or on it when `high` is odd. */
+    okl_words carry = OKL_WORDS("vpavgw", low | (high & 1), (okl_words){0} + 0x7ffe) >> 15;
+    /* Saturating, and taking the signed maximum, keep a NaN from carrying into its sign. */
+    okl_words rounded = OKL_WORDS("vpmaxsw", OKL_WORDS("vpaddusw", high, carry), high);
+    __asm__("vpermq $0xd8, %0, %0" : "+x"(rounded));
+    __builtin_memcpy(address, &rounded, sizeof rounded);
+}
+#else
+#define okl_load_bfloat16(address) okl_load(bfloat16, address)
+#define okl_store_two_bfloat16(address, a, b) okl_store_two(bfloat16, address, a, b)
+#endif
 
 /* One element, for values that are the same along a row. */
 #define okl_load_one(dtype, address) okl_from_##dtype(OKL_REPEAT(dtype, *(const okl_item_##dtype *)(address)))
@@ -141,6 +180,9 @@ OKL_INLINE okl_i32 okl_saturate_i32(okl_f32 x, int32_t low, int32_t high) {
 
 /* Copies fewer than 256 bytes; a negative count copies none. */
 OKL_OUTLINE void okl_copy_few(char *to, const char *from, int64_t bytes) {
+    /* A whole vector moves in one piece, or the load that follows would wait for the pieces to retire. */
+    if (bytes == sizeof(okl_raw_float32)) return (void)okl_store(float32, to, okl_load(float32, from));
+    if (bytes == sizeof(okl_raw_int16)) return (void)(*(okl_memory_int16 *)to = *(const okl_memory_int16 *)from);
     for (; bytes >= 8; bytes -= 8, to += 8, from += 8) __builtin_memcpy(to, from, 8);
     if (bytes <= 0) return;
     if (bytes & 4) __builtin_memcpy(to, from, 4), to += 4, from += 4;

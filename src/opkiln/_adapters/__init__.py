@@ -41,10 +41,13 @@ class Adapter(ABC):
         This runs at every call, so it has to be quick. Numbers count by type, not by value.
         """
 
-    def matcher(self, tensors: list[Any]) -> Callable[[list[Any]], bool]:
-        """A test for whether other tensors have the fingerprint of these."""
+    def matcher(self, tensors: list[Any], okl_scan: int | None) -> Callable[[list[Any]], Any]:
+        """Takes other tensors to their addresses if they have the fingerprint of these, and else to None.
+
+        `okl_scan` is the address of that function of templates/scan.c, if it is loaded.
+        """
         expected = self.fingerprint(tensors)
-        return lambda others: expected is not None and self.fingerprint(others) == expected
+        return lambda others: self.addresses(others) if expected and self.fingerprint(others) == expected else None
 
     @abstractmethod
     def addresses(self, tensors: Sequence[Any]) -> list[int]: ...

@@ -52,7 +52,7 @@ def render(name: str, **context: Any) -> str:
 @cache
 def generator_digest(family: str, backend_folder: Path) -> str:
     """Changes whenever the source generated for an op might: with the templates, or the code behind them."""
-    files = [_root() / "abi.h", *sorted((_root() / family).glob("*.[chj]*"))]
+    files = [*sorted(_root().glob("*.[ch]")), *sorted((_root() / family).glob("*.[chj]*"))]
     for folder in (_CORE / "_graph", _CORE / "_lowering", backend_folder):
         files += sorted(folder.glob("*.py"))
     return key_of([file_digest(file) for file in files])

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from opkiln._runtime.lists import Batch, Zipped
 
 _MOST_PLANS = 4096
-_MOST_BATCHES = 32
+_MOST_BATCHES = 256
+_MOST_ALIKE_BATCHES = 64  # of one length, as with a parameter group for each layer
 
 
 def _remember(plans: dict[Any, Any], key: Hashable, plan: object, most: int) -> None:
@@ -205,19 +206,21 @@ class Dispatcher:
         if not zipped.count:
             return lambda: transposed([])
         adapter = self.adapter(zipped.item(0))
-        tensors = zipped.given(signature.present(structure, "tensor"))
+        tensors = zipped.flat(signature.present(structure, "tensor"))
         key = (adapter.name, structure, zipped.listed, zipped.count)
-        batch = next((each for each in self._batches.get(key, ()) if each.matches(tensors)), None)
-        if batch is None:
-            if detour := adapter.detour(self._op, zipped.values, self._pinned is not None):
-                return detour
-            calls = [self._plan_item(adapter, zipped, number) for number in range(zipped.count)]
-            if any(call.arguments.needs_gradient for call in calls):
-                return lambda: transposed([self._call_unplanned(tuple(zipped.item(n))) for n in range(zipped.count)])
-            batch = Batch(adapter, calls, adapter.matcher(tensors))
-            if all(isinstance(call, KernelCall) or call.arguments.is_empty for call in calls):
-                _remember(self._batches, key, [batch, *self._batches.get(key, ())][:_MOST_BATCHES], _MOST_BATCHES)
-        return batch.prepare(zipped)
+        known = self._batches.get(key, [])
+        for batch in known:
+            if (addresses := batch.match(tensors)) is not None:
+                return batch.prepare(zipped, tensors, addresses)
+        if detour := adapter.detour(self._op, zipped.values, self._pinned is not None):
+            return detour
+        calls = [self._plan_item(adapter, zipped, number) for number in range(zipped.count)]
+        if any(call.arguments.needs_gradient for call in calls):
+            return lambda: transposed([self._call_unplanned(tuple(zipped.item(n))) for n in range(zipped.count)])
+        batch = Batch(adapter, calls, tensors)
+        if all(isinstance(call, KernelCall) or call.arguments.is_empty for call in calls):
+            _remember(self._batches, key, [batch, *known][:_MOST_ALIKE_BATCHES], _MOST_BATCHES)
+        return batch.prepare(zipped, tensors)
 
     def _plan_item(self, adapter: Adapter, zipped: Zipped, number: int) -> Call:
         try:

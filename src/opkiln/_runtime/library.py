@@ -42,6 +42,8 @@ class Function(NamedTuple):
 class Launcher(ABC):
     """Calls functions for one framework on one device."""
 
+    okl_scan: int | None = None  # the address of that function of templates/scan.c
+
     @abstractmethod
     def launch(self, call: Any, count: Any, items: Any) -> None:
         """Run `count` (a c_int64) items, given as bytes or a ctypes pointer."""

@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,10 +45,12 @@ class Zipped:
         value = self.values[position]
         return value if position in self.listed else [value] * self.count
 
-    def given(self, positions: Sequence[int]) -> list[Any]:
-        """The values at these positions in one list, with a shared one only once."""
-        values = self.values
-        return list(chain.from_iterable(values[n] if n in self.listed else values[n : n + 1] for n in positions))
+    def flat(self, positions: Sequence[int]) -> list[Any]:
+        """The columns at these positions, end to end."""
+        flat: list[Any] = []
+        for position in positions:
+            flat += self.column(position)
+        return flat
 
 
 class _Launch(NamedTuple):
@@ -59,15 +60,15 @@ class _Launch(NamedTuple):
 
 
 class Batch:
-    """Planned for some lists' dtypes, shapes and strides, and run on any that `matches` accepts."""
+    """Planned for some lists' dtypes, shapes and strides, and run on any that `match` gives addresses for."""
 
-    def __init__(self, adapter: Adapter, calls: Sequence[Call], matches: Callable[[list[Any]], bool]) -> None:
-        self.matches = matches
+    def __init__(self, adapter: Adapter, calls: Sequence[Call], tensors: list[Any]) -> None:
         self.calls = calls
         self._adapter = adapter
         self._arguments = first = calls[0].arguments
         self._plain = [number for number, call in enumerate(calls) if not isinstance(call, KernelCall)]
         self._kernels = [(number, call) for number, call in enumerate(calls) if isinstance(call, KernelCall)]
+        self.match = adapter.matcher(tensors, self._kernels[0][1].launcher.okl_scan if self._kernels else None)
         self._table = np.zeros((len(calls), 1 + len(first.buffers) + len(first.program.scalars)), np.int64)
         groups: dict[tuple[int, int], list[tuple[int, KernelCall]]] = {}
         for number, call in self._kernels:
@@ -88,17 +89,17 @@ class Batch:
         if first.program.updates and all(self._has_memory):
             mutable = [tensor.mutable for tensor in first.program.inputs for _ in calls]
             self._check_overlap = OverlapCheck(infos, mutable, self._label)
-        self._known: tuple[list[int], Any] = ([], self._table)
+        self._disjoint_at: Any = None
 
     def _label(self, index: int) -> str:
         position, number = divmod(index, len(self.calls))
         return f"{self._arguments.labels[position]}[{number}]"
 
-    def prepare(self, zipped: Zipped) -> Callable[[], Any]:
+    def prepare(self, zipped: Zipped, tensors: list[Any], addresses: Any = None) -> Callable[[], Any]:
         """Finish the checks, and return what does the work."""
         arguments, adapter = self._arguments, self._adapter
         columns = [zipped.column(position) for position in arguments.tensor_positions]
-        table = self._with_addresses(list(chain.from_iterable(columns))).copy()
+        table = self._with_addresses(tensors, addresses)
         self._fill_scalars(table, zipped)
         results: list[Any] = [None] * zipped.count
         if arguments.program.results:
@@ -123,32 +124,27 @@ class Batch:
 
         return run
 
-    def _with_addresses(self, tensors: list[Any]) -> Any:
+    def _with_addresses(self, tensors: list[Any], found: Any) -> Any:
         adapter = self._adapter
-        if self._check_overlap or all(self._has_memory):
-            addresses = adapter.addresses(tensors)
-        else:
-            addresses = [
-                adapter.addresses([t])[0] if has else 0 for t, has in zip(tensors, self._has_memory, strict=True)
-            ]
-        known, table = self._known
-        if addresses != known:
-            for index, address in enumerate(addresses):
-                if address < SUSPECT_BELOW and self._has_memory[index]:
-                    adapter.check_memory(tensors[index], self._label(index))
-            if self._check_overlap:
-                self._check_overlap(addresses)
-            table = self._table.copy()
-            by_argument = np.array(addresses, np.uint64).view(np.int64).reshape(-1, len(table))
-            table[:, 1 : 1 + len(by_argument)] = by_argument.T
-            self._known = addresses, table
+        if found is None:
+            found = [adapter.addresses([t])[0] if has else 0 for t, has in zip(tensors, self._has_memory, strict=True)]
+        addresses = np.asarray(found, np.int64)
+        for index in np.flatnonzero(addresses < SUSPECT_BELOW).tolist():
+            if self._has_memory[index]:
+                adapter.check_memory(tensors[index], self._label(index))
+        if self._check_overlap and not np.array_equal(addresses, self._disjoint_at):
+            self._check_overlap(addresses)
+            self._disjoint_at = addresses
+        table = self._table.copy()
+        by_argument = addresses.reshape(-1, len(table))
+        table[:, 1 : 1 + len(by_argument)] = by_argument.T
         return table
 
     def _fill_scalars(self, table: Any, zipped: Zipped) -> None:
         arguments = self._arguments
         names, kinds = arguments.definition.signature.names, arguments.program.scalars
         for word, (position, kind) in enumerate(zip(arguments.scalar_positions, kinds, strict=True), -len(kinds)):
-            values = zipped.given([position])
+            values = zipped.values[position] if position in zipped.listed else [zipped.values[position]]
             if set(map(type, values)) != _PLAIN_SCALARS[kind]:
                 for number, value in enumerate(values):
                     label = repr(names[position]) + (f"[{number}]" if position in zipped.listed else "")

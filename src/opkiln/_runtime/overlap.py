@@ -46,11 +46,24 @@ class OverlapCheck:
         self._written = written
         self._label = label
         self._spans = [(n, *span(info)) for n, info in enumerate(infos) if 0 not in info.sizes]
-        self._passed: list[int] = []
+        self._table = np.array([(*each, written[each[0]]) for each in self._spans], np.int64).reshape(-1, 4).T
 
-    def __call__(self, addresses: list[int]) -> None:
-        if addresses == self._passed:
-            return
+    def _writers_stand_apart(self, addresses: Any) -> bool:
+        """The usual case, decided for thousands of tensors at once."""
+        numbers, low, high, is_written = self._table
+        addresses = addresses[numbers]
+        order = np.argsort(addresses + low, kind="stable")
+        starts, ends, is_written = (addresses + low)[order], (addresses + high)[order], is_written[order] > 0
+        meets_earlier = starts[1:] < np.maximum.accumulate(ends)[:-1]
+        meets_next = starts[1:] < ends[:-1]
+        return not ((meets_earlier & is_written[1:]) | (meets_next & is_written[:-1])).any()
+
+    def __call__(self, addresses: Any) -> None:
+        """`addresses` are a list, or for many tensors an array."""
+        if isinstance(addresses, np.ndarray):
+            if self._writers_stand_apart(addresses):
+                return
+            addresses = addresses.tolist()
         ranges = sorted([(addresses[n] + low, addresses[n] + high, n) for n, low, high in self._spans])
         # The earlier ranges that may reach this one. Readers may overlap each other freely.
         writers: list[tuple[int, int]] = []
@@ -69,7 +82,6 @@ class OverlapCheck:
                     self._check_exactly(other, n, addresses)
             (writers if self._written[n] else readers).append((end, n))
             reach = max(reach, end)
-        self._passed = list(addresses)
 
     def _check_exactly(self, written: int, other: int, addresses: Sequence[int]) -> None:
         """Columns of one matrix interleave without sharing a byte."""

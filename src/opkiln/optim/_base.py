@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, compress, repeat
-from operator import attrgetter, is_not, itemgetter
+from operator import attrgetter, contains, is_not, itemgetter
 from typing import Any, ClassVar
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from opkiln import _registry
 from opkiln._errors import ArgumentError
 from opkiln._op import Op
+from opkiln.optim import _memory
 from opkiln.optim._clipping import total_norm
 from opkiln.optim._steps import StepCounts
 
@@ -62,8 +63,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().__init__(params, *args, **kwargs)
         if self.defaults.get("differentiable"):
             raise ArgumentError("a fused step cannot be differentiated. Use torch.optim for differentiable=True.")
-        for param, state in self.state.items():
-            state.update({name: self._fitted(name, value, param) for name, value in state.items()})
+        self._adopt(self.state)  # torch's Adagrad has made some already
 
     def _read_op(self) -> None:
         update = getattr(type(self), "update", None)
@@ -145,7 +145,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             arguments["grad_scale"] = grad_scale
         states = self._states(params, names, group, pending)
         # An optional argument is there for a whole call or not at all.
-        mastered = list(map(dict.__contains__, states, repeat("master")))
+        mastered = list(map(contains, states, repeat("master")))
         for has_master in set(mastered):
             chosen = [params, grads, states]
             if (not has_master) in mastered:
@@ -154,20 +154,22 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _states(self, params: list[Any], names: list[str], group: dict[str, Any], pending: _Pending) -> list[State]:
         """Each parameter's state. One that lacks something is replaced by a completed copy, for now."""
-        needed = {*names, *(["step"] if "step" in self._signature.names else [])}
         states: list[State] = list(map(self.state.get, params, repeat({})))
-        for position, state in enumerate(states):
-            param = params[position]
-            lacks_master = self.master_weights and "master" not in state and param.dtype.itemsize < 4
-            if lacks_master or not state.keys() >= needed:
-                state = states[position] = pending.new_states[param] = dict(state)
-                if "step" in needed:
-                    state.setdefault("step", 0)
-                for name in names:
-                    if name not in state:
-                        state[name] = torch.full_like(param, self.initial_value(name, group), dtype=self._dtype(param))
-                if lacks_master:
-                    state["master"] = param.detach().float()
+        counted = ["step"] * ("step" in self._signature.names)
+        for name in names + counted + ["master"] * self.master_weights:
+            if all(map(contains, states, repeat(name))):
+                continue
+            lacking = [n for n, state in enumerate(states) if name not in state]
+            if name == "master":
+                lacking = [n for n in lacking if params[n].dtype.itemsize < 4]
+            owners = [params[n] for n in lacking]
+            if name == "step":
+                values: list[Any] = [0] * len(owners)
+            else:
+                initial = owners if name == "master" else [self.initial_value(name, group)] * len(owners)
+                values = _memory.new_state(owners, list(map(self._dtype, owners)), initial)
+            for n, value in zip(lacking, values, strict=True):
+                states[n] = pending.new_states[params[n]] = {**states[n], name: value}
         return states
 
     def _prepare_call(
@@ -201,12 +203,21 @@ class FusedOptimizer(torch.optim.Optimizer):
         widen = (self.fp32_state or self.master_weights) and param.is_floating_point() and param.dtype.itemsize < 4
         return torch.float32 if widen else param.dtype
 
-    def _fitted(self, name: str, value: Any, param: torch.Tensor) -> Any:
-        """Stored state, for this parameter. torch would round float32 state to a 16-bit parameter's dtype."""
-        if name == "step" or not isinstance(value, torch.Tensor) or not value.is_floating_point():
-            return value
-        keeps_float32 = value.dtype == torch.float32 and param.dtype.itemsize < 4
-        return value.to(param.device, torch.float32 if keeps_float32 else self._dtype(param), copy=True)
+    def _adopt(self, states: dict[torch.Tensor, State]) -> None:
+        """Make these the parameters' states, as copies. torch would round float32 to a 16-bit parameter's dtype."""
+        found = [
+            (param, name, value)
+            for param, state in states.items()
+            for name, value in state.items()
+            if name != "step" and isinstance(value, torch.Tensor) and value.shape == param.shape
+        ]
+        dtypes = [
+            torch.float32 if value.dtype == torch.float32 and param.dtype.itemsize < 4 else self._dtype(param)
+            for param, _, value in found
+        ]
+        copies = _memory.new_state([each[0] for each in found], dtypes, [each[2] for each in found])
+        for (param, name, _), copy in zip(found, copies, strict=True):
+            self.state[param][name] = copy
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
@@ -222,13 +233,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         def restore_dtypes(_: object) -> None:
             keys = chain.from_iterable(group["params"] for group in loading["param_groups"])
             params: Iterable[Any] = chain.from_iterable(group["params"] for group in self.param_groups)
-            for key, param in zip(keys, params, strict=True):
-                for name, value in loading["state"].get(key, {}).items():
+            states = {param: dict(loading["state"].get(key, {})) for key, param in zip(keys, params, strict=True)}
+            for param, state in states.items():
+                for name, value in list(state.items()):
                     # A master copy that has been through torch's optimizer is rounded and out of date.
                     if value is None or (name == "master" and value.dtype != torch.float32):
-                        del self.state[param][name]
-                    elif name != "step":
-                        self.state[param][name] = self._fitted(name, value, param)
+                        del state[name], self.state[param][name]
+            self._adopt(states)
 
         # As hooks, these see what the user's own hooks make of the state, and finish before theirs look at it.
         with (

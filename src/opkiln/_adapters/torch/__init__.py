@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from opkiln._adapters import Adapter, TensorInfo
+from opkiln._adapters import Adapter, TensorInfo, dlpack
 from opkiln._adapters.torch import autograd
 from opkiln._adapters.torch.plain import TorchOps
 from opkiln._errors import ArgumentError
@@ -18,6 +19,8 @@ from opkiln._runtime.calls import Call
 from opkiln._runtime.layout import dense_strides
 
 _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
+_PLAIN_TYPES = frozenset({_Tensor, _Parameter})
+_requires_grad = attrgetter("requires_grad")
 _SCALAR_TYPES = frozenset({float, int, bool, str, type(None), np.float64, np.float32, np.int64})
 _data_ptr = torch.Tensor.data_ptr
 _grad_enabled = torch.is_grad_enabled
@@ -108,19 +111,25 @@ class TorchAdapter(Adapter):
             return None
         return tuple(key)
 
-    def matcher(self, tensors: list[Any]) -> Callable[[list[Any]], bool]:
-        """torch.compile's guard on tensors makes this comparison several times faster than Python can."""
-        if self.fingerprint(tensors) is not None:
-            recording = _grad_enabled()
-            try:
-                guard = torch._C._dynamo.guards.TensorGuards(
-                    *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-                )
-                if guard.check(*tensors):
-                    return lambda others: _grad_enabled() == recording and not _is_watched() and guard.check(*others)
-            except (AttributeError, TypeError):  # it is private to torch, and may change
-                pass
-        return super().matcher(tensors)
+    def matcher(self, tensors: list[Any], okl_scan: int | None) -> Callable[[list[Any]], Any]:
+        in_python = super().matcher(tensors, okl_scan)
+        scan = dlpack.scanner(_Tensor, okl_scan) if self.fingerprint(tensors) else None
+        if scan is None or (expected := scan(tensors)) is None:
+            return in_python
+        # DLPack does not show that a view is lazily negated. Those come from complex tensors, so are never dense.
+        sparse_steps = [n for n, tensor in enumerate(tensors) if 1 not in tensor.stride()]
+
+        def match(others: list[Any]) -> Any:
+            if _is_watched() or not _PLAIN_TYPES.issuperset(map(type, others)):
+                return None
+            if _grad_enabled() and any(map(_requires_grad, others)):
+                return None
+            words = scan(others)
+            if words is None or words[-1] != expected[-1] or any(others[n].is_neg() for n in sparse_steps):
+                return None
+            return words[:-1]
+
+        return match
 
     def addresses(self, tensors: Sequence[Any]) -> list[int]:
         return [*map(_data_ptr, tensors)]
@@ -156,7 +165,7 @@ class TorchAdapter(Adapter):
         flat = [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]
         tensors = [value for value in flat if isinstance(value, _Tensor)]
         if (
-            not any(tensor.is_meta or type(tensor) not in (_Tensor, _Parameter) for tensor in tensors)
+            not any(tensor.is_meta or type(tensor) not in _PLAIN_TYPES for tensor in tensors)
             and not _is_watched()
         ):
             return None
