@@ -54,9 +54,10 @@ def adam_step(
     if max_exp_avg_sq is not None:
         max_exp_avg_sq[...] = kl.maximum(max_exp_avg_sq, exp_avg_sq)
         square = max_exp_avg_sq
-    direction = exp_avg / (kl.sqrt(square) * kl.rsqrt(1 - beta2**step) + eps)
+    correction = kl.sqrt(1 - beta2**step)  # moved out of the denominator, and so out of the loop
+    direction = exp_avg / (kl.sqrt(square) + eps * correction)
     shrink = kl.where(decoupled_weight_decay, 1 - lr * weight_decay, 1)
-    _assign(param, master, shrink * value - lr / (1 - beta1**step) * direction)
+    _assign(param, master, shrink * value - lr * correction / (1 - beta1**step) * direction)
 
 
 @opkiln.op(weights=["exp_avg"])

@@ -21,7 +21,7 @@ _IDENTITIES = {
 _COSTS = dict.fromkeys(("exp", "expm1", "sigmoid", "tanh"), 16) | dict.fromkeys(("log", "log1p", "erf"), 26)
 _COSTLY_LOOP = 100
 _PREFETCH_BYTES = 1024
-_QUIETING = frozenset({"add", "sub", "mul", "div"})  # a NaN from these has its top fraction bit set
+_QUIETING = frozenset({"add", "sub", "mul", "div", "fma"})  # a NaN from these has its top fraction bit set
 
 
 class Vector(NamedTuple):
@@ -109,6 +109,8 @@ class VectorC:
             case "saturate":
                 low, high = map(_literal, INTEGER_RANGES[attribute])
                 return f"okl_saturate_{type}({names[0]}, {low}, {high})"
+            case "fma":
+                return f"okl_fma({', '.join(names)})"
             case "require":
                 return names[0]  # the template reports a failure, and the call raises
         return f"okl_{op}_{type}({', '.join(names)})"

@@ -56,7 +56,8 @@ class Translator:
     loop that it runs in, an extent its position in `extents`, and a require its place in `messages`.
     """
 
-    def __init__(self, program: Program, buffers: Sequence[Buffer], use_saved: bool) -> None:
+    def __init__(self, program: Program, buffers: Sequence[Buffer], use_saved: bool, fused: dict[Node, int]) -> None:
+        self._fused = fused
         self._program = program
         self._buffers = buffers
         self._dtypes = [buffer.dtype for buffer in buffers]
@@ -125,6 +126,8 @@ class Translator:
         inputs = [self._translated[source] for source in node.inputs]
         if node.op in REDUCTIONS:
             return self._reduction(node, inputs[0])
+        if node in self._fused and (product := inputs[self._fused[node]]).level > HOST:
+            return self._multiply_add(node, product, self._as(inputs[1 - self._fused[node]], "f32"))
         match node.op:
             case "load":
                 return self._load(node.attribute[0], node.attribute[1], node.level)
@@ -170,6 +173,14 @@ class Translator:
             operands.insert(0, self._as(inputs[0], "bool"))
         result = self._make(op, "bool" if kind == "bool" else "f32" if kind == "float" else work, *operands)
         return self._ranged(result, bounds) if bounds else result
+
+    def _multiply_add(self, node: Node, product: Instruction, addend: Instruction) -> Instruction:
+        slow, fast = sorted(product.inputs, key=lambda factor: factor.level)
+        if node.op == "sub" and self._fused[node] == 0:
+            addend = self._make("neg", "f32", addend)
+        elif node.op == "sub":
+            slow = self._make("neg", "f32", slow)
+        return self._make("fma", "f32", slow, fast, addend)
 
     def _comparable(self, value: Instruction, other: Instruction) -> Instruction:
         """A row's 64-bit label, saturated so that a whole row can be compared with it in 32 bits."""

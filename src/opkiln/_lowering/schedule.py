@@ -11,6 +11,7 @@ from opkiln._graph import autodiff
 from opkiln._graph.buffers import Buffer, Direction, buffers
 from opkiln._graph.nodes import ELEMENT, HOST, REDUCTIONS, ROW, UNIFORM, Shape, ancestors
 from opkiln._graph.program import Program
+from opkiln._lowering.fusion import fused_products
 from opkiln._lowering.instructions import Instruction, Translator
 
 # Worth keeping in a row buffer for a later loop, instead of computing it again.
@@ -82,13 +83,14 @@ class Routine(NamedTuple):
 
 def schedule(program: Program, dtypes: Sequence[str], direction: Direction) -> Routine:
     passed = buffers(program, dtypes, direction)
-    translator = Translator(program, passed, use_saved=direction == "backward")
     operands = [Operand(n, buffer) for n, buffer in enumerate(passed) for _ in range(buffer.operands)]
     if direction == "forward":
         outputs = [result.values for result in program.results] + [(node,) for node in program.saved]
     else:
         outputs = list(autodiff.backward(program).gradients.values())
     written = dict(enumerate(outputs, len(passed) - len(outputs))) | program.updates
+    fused = fused_products(program.roots, [node for nodes in written.values() for node in nodes])
+    translator = Translator(program, passed, direction == "backward", fused)
 
     stores = []
     for position, nodes in written.items():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, compress, repeat
-from operator import attrgetter, contains, is_not, itemgetter
+from operator import attrgetter, contains, is_, is_not, itemgetter
 from typing import Any, ClassVar
 
 import torch
@@ -76,6 +76,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._op = op
         self._signature = op._definition.signature
         self._step_counts: dict[Any, StepCounts] = {}
+        self._indexed: tuple[list[Any], dict[int, State]] = ([], {})
         self._step_supports_amp_scaling = "grad_scale" in self._signature.names  # GradScaler looks for this
 
     def _require_argument(self, name: str, feature: str) -> None:
@@ -154,7 +155,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _states(self, params: list[Any], names: list[str], group: dict[str, Any], pending: _Pending) -> list[State]:
         """Each parameter's state. One that lacks something is replaced by a completed copy, for now."""
-        states: list[State] = list(map(self.state.get, params, repeat({})))
+        states: list[State] = list(map(self._state_index().get, map(id, params), repeat({})))
         counted = ["step"] * ("step" in self._signature.names)
         for name in names + counted + ["master"] * self.master_weights:
             if all(map(contains, states, repeat(name))):
@@ -171,6 +172,14 @@ class FusedOptimizer(torch.optim.Optimizer):
             for n, value in zip(lacking, values, strict=True):
                 states[n] = pending.new_states[params[n]] = {**states[n], name: value}
         return states
+
+    def _state_index(self) -> dict[int, State]:
+        """`self.state` by id. A tensor's own hash is a Python function, and would cost a tenth of a step."""
+        keys, index = self._indexed
+        is_current = len(keys) == len(self.state) and all(map(is_, keys, self.state))
+        if not is_current or not all(map(is_, index.values(), self.state.values())):
+            self._indexed = list(self.state), {id(param): state for param, state in self.state.items()}
+        return self._indexed[1]
 
     def _prepare_call(
         self,
