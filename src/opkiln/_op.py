@@ -115,7 +115,8 @@ class Op(OpLike):
         interceptor = _interceptor.get()
         if interceptor is not None:
             return intercepted(None, interceptor, self, args, kwargs)
-        return self._dispatcher.call(args, kwargs)
+        results = None if kwargs else self._dispatcher.shortcut(args)
+        return self._dispatcher.call(args, kwargs) if results is None else results
 
     def gradient(self, function: _Function) -> _Function:
         """Decorates a hand-written gradient, which replaces the derived one.

@@ -27,6 +27,7 @@ class TensorInfo(NamedTuple):
 class Adapter(ABC):
     name: str
     tensor_name: str
+    address: Callable[[Any], int]
 
     @abstractmethod
     def owns(self, value: object) -> bool: ...
@@ -49,8 +50,15 @@ class Adapter(ABC):
         expected = self.fingerprint(tensors)
         return lambda others: self.addresses(others) if expected and self.fingerprint(others) == expected else None
 
-    @abstractmethod
-    def addresses(self, tensors: Sequence[Any]) -> list[int]: ...
+    def guards(self, tensors: dict[str, Any], constant: Callable[[object], str]) -> list[str] | None:
+        """Python conditions that tensors of these names are like these, and need no gradient.
+
+        `constant` gives a value a name to use in them. With None, calls take no shortcut.
+        """
+        return None
+
+    def addresses(self, tensors: Sequence[Any]) -> list[int]:
+        return [*map(self.address, tensors)]
 
     def check_memory(self, tensor: Any, label: str) -> None:  # noqa: B027
         """Raise if the tensor's memory is gone."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,7 @@ class NumPyOps(PlainOps):
 class NumPyAdapter(Adapter):
     name = "numpy"
     tensor_name = "NumPy array"
+    address = attrgetter("ctypes.data")
 
     def owns(self, value: object) -> bool:
         return isinstance(value, np.ndarray)
@@ -96,9 +98,6 @@ class NumPyAdapter(Adapter):
             else:
                 return None
         return tuple(key)
-
-    def addresses(self, tensors: Sequence[Any]) -> list[int]:
-        return [tensor.ctypes.data for tensor in tensors]
 
     def allocator(self, sizes: tuple[int, ...], dtype: str, device: str) -> Callable[[], Any]:
         return partial(np.empty, sizes, _dtype(dtype))

@@ -29,6 +29,7 @@ class _Adjoint(NamedTuple):
     live: Node | None
 
 
+_DEEPEST_FACTOR = 3
 _derived: WeakKeyDictionary[Program, Backward] = WeakKeyDictionary()
 
 
@@ -51,6 +52,18 @@ def backward(program: Program) -> Backward:
         }
         _derived[program] = Backward(gradients, reads)
     return _derived[program]
+
+
+def _is_square(node: Node) -> bool:
+    return node.op == "mul" and node.inputs[0] is node.inputs[1]
+
+
+def _has_factor(value: Node, level: int, depth: int) -> bool:
+    """Whether some term of `value` has a factor that changes only at `level`."""
+    if value.op == "mul":
+        return any(each.level <= level for each in value.inputs)
+    is_linear = value.op in ("add", "neg") and depth > 0
+    return is_linear and any(_has_factor(each, level, depth - 1) for each in value.inputs)
 
 
 class _Differentiator:
@@ -120,13 +133,26 @@ class _Differentiator:
         if live is not None and live.level > target:
             anywhere = graph.reduce("amax", graph.convert(live, "float"), target)
             live = graph.compare("lt", graph.const(0), anywhere)
-        spread = graph.expand(self._masked(adjoint), self._program.domain.at(level))
-        return _Adjoint(graph.reduce("sum", spread, target), live)
+        return _Adjoint(self._summed(self._masked(adjoint), level, target, _DEEPEST_FACTOR), live)
+
+    def _summed(self, value: Node, level: int, target: int, depth: int) -> Node:
+        """The sum over the domain, with factors that do not change along it taken outside.
+
+        Such a factor often comes from another sum, which then need not finish first: a loop is saved.
+        """
+        graph = self._graph
+        if value.level > target and depth >= 0 and _has_factor(value, target, depth):
+            inputs = [
+                each if value.op == "mul" and each.level <= target else self._summed(each, level, target, depth - 1)
+                for each in value.inputs
+            ]
+            return graph.add(value.op, *inputs)
+        return graph.reduce("sum", graph.expand(value, self._program.domain.at(level)), target)
 
     def _contributions(self, node: Node, adjoint: _Adjoint) -> Iterator[tuple[Node, _Adjoint]]:
         graph = self._graph
         for position, source in enumerate(node.inputs):
-            if source not in self._varying:
+            if source not in self._varying or (position and _is_square(node)):
                 continue
             live = adjoint.live
             if node.op == "where":
@@ -156,7 +182,7 @@ class _Differentiator:
             case "sub" | "neg", _:
                 return add("neg", adjoint)
             case "mul", _:
-                return times(other)
+                return times(const(2), x) if _is_square(node) else times(other)
             case "div", 0:
                 return add("div", adjoint, other)
             case "div", 1:

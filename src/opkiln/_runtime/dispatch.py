@@ -56,6 +56,10 @@ class Dispatcher:
         self._listable = signature.positions(lambda parameter: parameter.role != "option")
         self._fingerprint: Callable[[Sequence[Any]], Hashable] = lambda values: None
         self._runs: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
+        # A plan that runs twice in a row gets a shortcut.
+        self._last_run: object = None
+        self._shortcut_run: object = None
+        self.shortcut: Callable[[tuple[Any, ...]], Any] = lambda args: None
         self._calls: dict[Hashable, Call] = {}
         self._batches: dict[Hashable, list[Batch]] = {}
         self._unbuildable: dict[Hashable, str] = {}
@@ -73,13 +77,28 @@ class Dispatcher:
         try:
             values = self._signature.bind(args, kwargs)
             key = self._fingerprint(values)
-            run = self._runs.get(self._key(key, values) if self._options else key)
-            return run(values) if run else self._call_unplanned(values)
+            key = self._key(key, values) if self._options else key
+            run = self._runs.get(key)
+            if run is None:
+                return self._call_unplanned(values)
+            if run is self._last_run and run is not self._shortcut_run and not kwargs:
+                self._learn_shortcut(key, run, values, len(args))
+            self._last_run = run
+            return run(values)
         except (ArgumentError, DataError) as error:
             raise self.named(error) from None
         except (struct.error, OverflowError):  # a planned call does not look at its scalars' values
             self.checked(values)
             raise
+
+    def _learn_shortcut(self, key: Hashable, run: object, values: Sequence[Any], given: int) -> None:
+        from opkiln._runtime.kernel_call import KernelCall
+        from opkiln._runtime.shortcut import make_shortcut
+
+        self._shortcut_run = run
+        call = self._calls.get(key)
+        if isinstance(call, KernelCall) and not call.arguments.needs_gradient:
+            self.shortcut = make_shortcut(call, values, given, self.named) or self.shortcut
 
     def named(self, error: Exception) -> Exception:
         prefix = f"{self._definition.name}: "

@@ -18,10 +18,10 @@ from opkiln._runtime.library import Function, Launcher, Library
 SCALAR_FORMATS = {"float": "d", "int": "q", "bool": "?7x"}
 # An address this low may be an offset into freed storage, and is looked at more closely.
 SUSPECT_BELOW = 1 << 40
+ONE = ctypes.c_int64(1)
 
-_LARGE_OUTPUT = 4 << 20
+_LARGE_OUTPUT = 8 << 20
 _MOST_BACKWARD_LAYOUTS = 16
-_ONE = ctypes.c_int64(1)
 _ZEROS = (ctypes.c_int64 * 2)()
 
 
@@ -42,7 +42,7 @@ class KernelCall(Call):
         guide = self.written[0] if self.written else inputs if made[0].form.shape.columns else 0
         self._layout = make_layout(self.function, arguments.buffers, strides, arguments.shapes, guide)
         self.layout_address = ctypes.addressof(self._layout)
-        self._pack = self._packer(len(strides))
+        self.pack = self._packer(len(strides))
         self._backward_layouts: dict[Any, Any] = {}
 
     def _packer(self, addresses: int) -> Any:
@@ -79,7 +79,7 @@ class KernelCall(Call):
             self.arguments.adapter.mark_written([tensors[position] for position in self.written])
         if not save:
             addresses += self.unsaved
-        self.launcher.launch(self.function.call, _ONE, self._pack(self.layout_address, *addresses, *scalars))
+        self.launcher.launch(self.function.call, ONE, self.pack(self.layout_address, *addresses, *scalars))
         return outputs
 
     @cached_property
@@ -114,7 +114,7 @@ class KernelCall(Call):
         addresses = template.copy()
         for slot, address in zip(slots, found, strict=True):
             addresses[slot] = address
-        self.launcher.launch(function.call, _ONE, pack(ctypes.addressof(layout), *addresses, *scalars))
+        self.launcher.launch(function.call, ONE, pack(ctypes.addressof(layout), *addresses, *scalars))
         return gradients
 
     def _plan_backward(self, tensors: Sequence[Any], wanted: tuple[int, ...]) -> Any:

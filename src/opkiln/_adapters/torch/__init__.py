@@ -22,7 +22,6 @@ _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
 _PLAIN_TYPES = frozenset({_Tensor, _Parameter})
 _requires_grad = attrgetter("requires_grad")
 _SCALAR_TYPES = frozenset({float, int, bool, str, type(None), np.float64, np.float32, np.int64})
-_data_ptr = torch.Tensor.data_ptr
 _grad_enabled = torch.is_grad_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _transforms_active = torch._C._are_functorch_transforms_active
@@ -32,7 +31,7 @@ _BUMPS_VERSIONS_OF_LISTS = torch.__version__ >= "2.5"
 
 def _is_watched() -> bool:
     """Whether torch wants to see each operation, rather than just have it run."""
-    return bool(_dispatch_modes() or _transforms_active() or _jit_tracing() or forward_ad._current_level >= 0)
+    return (_dispatch_modes() > 0 or _transforms_active() or _jit_tracing() or forward_ad._current_level >= 0)
 
 
 def _is_symbolic(tensor: Any) -> bool:
@@ -57,6 +56,7 @@ def _why_plain_only(tensor: Any) -> str | None:
 class TorchAdapter(Adapter):
     name = "torch"
     tensor_name = "torch tensor"
+    address = staticmethod(torch.Tensor.data_ptr)
 
     def owns(self, value: object) -> bool:
         return isinstance(value, _Tensor)
@@ -85,8 +85,8 @@ class TorchAdapter(Adapter):
             raise ArgumentError(f"{label} has no memory behind it: its storage was freed or shrunk.")
 
     def fingerprint(self, values: Sequence[Any]) -> Hashable:
-        if _dispatch_modes() or _transforms_active() or _jit_tracing() or forward_ad._current_level >= 0:
-            return None  # _is_watched, without the cost of a call
+        if _is_watched():
+            return None
         recording = _grad_enabled()
         key: list[Any] = []
         try:
@@ -131,8 +131,17 @@ class TorchAdapter(Adapter):
 
         return match
 
-    def addresses(self, tensors: Sequence[Any]) -> list[int]:
-        return [*map(_data_ptr, tensors)]
+    def guards(self, tensors: dict[str, Any], constant: Callable[[object], str]) -> list[str] | None:
+        if not all(tensor.is_cpu for tensor in tensors.values()):
+            return None
+        guards = [f"not {constant(_is_watched)}()"]
+        for name, tensor in tensors.items():
+            guards += [f"type({name}) is {constant(type(tensor))}", f"{name}.dtype is {constant(tensor.dtype)}"]
+            guards += [f"{name}.shape == {constant(tensor.shape)}", f"{name}.is_cpu", f"not {name}.is_neg()"]
+            guards.append(f"not ({name}.requires_grad and {constant(_grad_enabled)}())")
+            is_dense = tensor.is_contiguous()
+            guards.append(f"{name}.is_contiguous()" if is_dense else f"{name}.stride() == {constant(tensor.stride())}")
+        return guards
 
     def mark_written(self, tensors: Sequence[Any]) -> None:
         if _BUMPS_VERSIONS_OF_LISTS:

@@ -65,4 +65,5 @@ class FusedOp(torch.autograd.Function):
         return tuple(gradients)
 
 
-_apply: Any = FusedOp.apply
+# Function.apply's own Python serves torch.func, whose calls do not come here.
+_apply: Any = super(torch.autograd.Function, FusedOp).apply  # type: ignore[misc]
