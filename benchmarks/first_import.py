@@ -1,15 +1,18 @@
 """How long an op takes to become callable, from an empty cache and from a full one.
 
-Each figure is from a new process that has already imported torch. opkiln's includes importing opkiln;
-a peer's leaves out importing the peer.
+Each figure is from a new process that has already imported torch. Importing the tool is timed apart from
+loading the op. The cold ratios count it for opkiln, and leave it out for the peers.
 """
 
 import argparse
+import compileall
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+from importlib import import_module
+from typing import NamedTuple
 
 from tabulate import tabulate
 
@@ -31,57 +34,60 @@ PEERS = {
 }
 CHILD = """
 import gc, sys, time, torch
-{setup}
-gc.collect()
-started_processes = []
-sys.addaudithook(lambda event, _: event in ("subprocess.Popen", "os.system") and started_processes.append(1))
-started = time.perf_counter()
-{statement}
-print(time.perf_counter() - started, len(started_processes))
+processes = []
+def timed(code):
+    gc.collect()
+    processes.clear()
+    started = time.perf_counter()
+    exec(code, globals())
+    return time.perf_counter() - started
+sys.addaudithook(lambda event, _: event in ("subprocess.Popen", "os.system") and processes.append(1))
+print(timed(sys.argv[1]), timed(sys.argv[2]), len(processes))
 """
 
 
-def seconds(setup: str, statement: str, cache: str, may_start_processes: bool = True) -> float:
+class Timing(NamedTuple):
+    importing: float
+    loading: float
+    processes: float
+
+
+def run(setup: str, statement: str, cache: str) -> Timing:
     places = {name: f"{cache}/{name}" for name in ("OPKILN_CACHE_DIR", "TVM_FFI_CACHE_DIR", "TORCH_EXTENSIONS_DIR")}
-    code = CHILD.format(setup=setup, statement=statement)
-    done = subprocess.run([sys.executable, "-c", code], env=os.environ | places, capture_output=True, text=True)
+    command = [sys.executable, "-c", CHILD, setup, statement]
+    done = subprocess.run(command, env=os.environ | places, cwd=cache, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
-    elapsed, processes = done.stdout.splitlines()[-1].split()
-    if int(processes) and not may_start_processes:
-        sys.exit(f"`{statement}` started a process although its cache was warm")
-    return float(elapsed)
+    return Timing(*map(float, done.stdout.splitlines()[-1].split()))
 
 
-def cold_and_warm(setup: str, statement: str, repeats: int, ours: bool) -> tuple[float, float]:
+def cold_and_warm(setup: str, statement: str, repeats: int) -> tuple[Timing, Timing]:
     cold, warm = [], []
     for _ in range(repeats):
         with tempfile.TemporaryDirectory() as cache:
-            cold.append(seconds(setup, statement, cache))
-            warm += [seconds(setup, statement, cache, not ours) for _ in range(max(1, 5 // repeats))]
-    return statistics.median(cold), statistics.median(warm)
+            cold.append(run(setup, statement, cache))
+            warm += [run(setup, statement, cache) for _ in range(5 // repeats)]
+    first, second = (Timing(*map(statistics.median, zip(*runs, strict=True))) for runs in (cold, warm))
+    return first, second
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ops", nargs="*", default=dir(opkiln.ops))
     ops = parser.parse_args().ops
+    for package in (opkiln, opkiln.builders, import_module("opkiln.kernels"), import_module("opkiln.templates")):
+        compileall.compile_dir(package.__path__[0], quiet=1)  # as pip has done for the peers
 
-    peers = {name: cold_and_warm(*code, 3 if "tvm" in name else 1, False) for name, code in PEERS.items()}
-    ours = {name: cold_and_warm("", f"from opkiln.ops import {name}", 3, True) for name in ops}
-    further = {}
-    with tempfile.TemporaryDirectory() as cache:
-        seconds("", "from opkiln.ops import *", cache)
-        for name in ops:
-            first = f"from opkiln.ops import {'rms_norm' if name == 'swiglu' else 'swiglu'}"
-            further[name] = seconds(first, f"from opkiln.ops import {name}", cache, False)
-
-    rows = [[name, cold, warm * 1e3] for name, (cold, warm) in peers.items()]
-    for name, (cold, warm) in ours.items():
-        ratios = [peers[peer][0] / cold for peer in ("DeepSpeed CPUAdam", "tvm_ffi load_inline")]
-        rows.append([f"opkiln {name}", cold, warm * 1e3, further[name] * 1e3, *ratios])
-    headers = ["", "cold s", "warm ms", "warm ms, as a second op", "cold: x DeepSpeed", "cold: x tvm_ffi"]
-    print(tabulate(rows, headers, "github", floatfmt=["", ".2f", ".1f", ".1f", ".0f", ".1f"]))
+    timings = {name: cold_and_warm(*code, 3 if "tvm" in name else 1) for name, code in PEERS.items()}
+    timings |= {name: cold_and_warm("import opkiln.ops", f"from opkiln.ops import {name}", 3) for name in ops}
+    rows = []
+    for name, (cold, warm) in timings.items():
+        rows.append([name, warm.importing * 1e3, cold.loading, warm.loading * 1e3, warm.processes])
+        if name in ops:
+            peers = ("DeepSpeed CPUAdam", "tvm_ffi load_inline")
+            rows[-1] += [timings[peer][0].loading / (cold.importing + cold.loading) for peer in peers]
+    headers = ["", "import ms", "cold s", "warm ms", "warm processes", "cold: x DeepSpeed", "cold: x tvm_ffi"]
+    print(tabulate(rows, headers, "github", floatfmt=["", ".0f", ".2f", ".1f", ".0f", ".0f", ".1f"]))
 
 
 if __name__ == "__main__":

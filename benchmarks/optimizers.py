@@ -74,6 +74,12 @@ def stepper(make: Callable[..., Any], count: int, length: int, dtype: torch.dtyp
     return make(params, **SETTINGS).step
 
 
+def bare_traffic(arrays: int, elements: int, dtype: torch.dtype) -> Callable[[], object]:
+    """A step's memory traffic with no arithmetic to speak of: rewrite the parameters and state, read the gradients."""
+    flat = torch.ones(arrays + 1, elements * dtype.itemsize // 4)
+    return lambda: (flat[1:].mul_(1.0), flat[0].sum())
+
+
 def updates_parameters(make: Callable[..., Any], dtype: torch.dtype) -> bool:
     """A peer that skips a dtype would otherwise look very quick."""
     param = torch.ones(4096, dtype=dtype, requires_grad=True)
@@ -94,11 +100,12 @@ def main() -> None:
                     print(f"{name}: left out for not updating {dtype} parameters: {', '.join(left_out)}")
                 # One step a turn: as in training, a step does not find its tensors in the cache.
                 steps = {rival: stepper(make, *size, dtype) for rival, make in working.items()}
-                seconds = race(steps, rounds=31, turn_seconds=0)
-                ours = seconds.pop("opkiln")
+                steps["traffic"] = bare_traffic(3 if name in ("AdamW", "Lamb") else 2, size[0] * size[1], dtype)
+                seconds = race(steps, rounds=61, turn_seconds=0)
+                ours, traffic = seconds.pop("opkiln"), seconds.pop("traffic")
                 best = min(seconds, key=seconds.__getitem__)
-                rows.append([name, label, str(dtype)[6:], ours * 1e3, seconds[best] * 1e3, best, seconds[best] / ours])
-    headers = ["optimizer", "tensors", "dtype", "opkiln ms", "best peer ms", "best peer", "speed-up"]
+                rows.append([name, label, str(dtype)[6:], traffic * 1e3, ours * 1e3, seconds[best] * 1e3, best, seconds[best] / ours])
+    headers = ["optimizer", "tensors", "dtype", "bare traffic ms", "opkiln ms", "best peer ms", "best peer", "speed-up"]
     print(tabulate(rows, headers, "github", floatfmt=".2f"))
 
 

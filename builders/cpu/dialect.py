@@ -185,20 +185,16 @@ class VectorC:
         return f"{guard}okl_store_one({dtype}, {pointer}, {store.values[0].name});"
 
     def prefetches(self, kernel: Kernel, loop: Loop) -> list[str]:
-        """Ask for memory that is about to be touched for the first time.
+        """Ask early for what the first loop reads.
 
-        Later loops find their row in the cache, so the costliest asks for the next row meanwhile.
+        Later loops find their row in the cache, so the costliest of them asks for the next row meanwhile.
         """
-
-        def touched(each: Loop) -> set[int]:
-            return {i.attribute[0] for i in each.body if i.op == "load"} | {store.operand for store in each.stores}
-
-        earlier = kernel.loops[: kernel.loops.index(loop)]
-        wanted = {number: str(_PREFETCH_BYTES) for number in touched(loop).difference(*map(touched, earlier))}
-        if earlier and loop is max(kernel.loops[1:], key=_cost):
-            wanted |= {number: f"block->operands[{number}].pitch" for number in touched(kernel.loops[0])}
+        first, *later = kernel.loops
+        if loop is not max(later, key=_cost, default=first):
+            return []
         lines = []
-        for number, distance in sorted(wanted.items()):
+        for number in sorted({each.attribute[0] for each in first.body if each.op == "load"}):
+            distance = f"block->operands[{number}].pitch" if later else _PREFETCH_BYTES
             operand = self._routine.operands[number]
             size = SIZES[operand.buffer.dtype] * operand.lanes
             lines.append(f"okl_prefetch({self.pointer(number)} + j * {size} + {distance}, {len(self.vectors(loop)) * size})")

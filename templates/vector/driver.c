@@ -75,7 +75,7 @@ static int64_t plan_item(const job *j, const int64_t *layout, item_plan *plan) {
     plan->tasks = PIECES(plan->rows, plan->task_rows) * plan->tiles;
     plan->group_tasks = 1;
     if (sums) { /* partial sums stay a small fraction of the data */
-        int64_t most = LESSER(plan->rows * width / (8 * sums), GREATER(SUM_GROUPS, SMALL_SUMS / sums));
+        int64_t most = LESSER(plan->rows * width / (32 * sums), GREATER(SUM_GROUPS, SMALL_SUMS / sums));
         plan->group_tasks = PIECES(plan->tasks, GREATER(1, most));
     }
     plan->groups = PIECES(plan->tasks, plan->group_tasks);

@@ -208,8 +208,11 @@ class Dispatcher:
             warnings.warn(message, FallbackWarning, stacklevel=_callers_stack_level())
             self._warned.add(reason)
 
-    def prepare(self, zipped: Zipped) -> Callable[[], Any]:
-        """Check and build all that a call with lists needs. What is returned does the work."""
+    def prepare(self, zipped: Zipped, marked: int | None = None) -> Callable[[], Any]:
+        """Check and build all that a call with lists needs. What is returned does the work.
+
+        With `marked`, autograd hears only of the writes to that many leading InOut arguments.
+        """
         from opkiln._runtime.kernel_call import KernelCall
         from opkiln._runtime.lists import Batch
 
@@ -230,7 +233,7 @@ class Dispatcher:
         known = self._batches.get(key, [])
         for batch in known:
             if (addresses := batch.match(tensors)) is not None:
-                return batch.prepare(zipped, tensors, addresses)
+                return batch.prepare(zipped, tensors, addresses, marked)
         if detour := adapter.detour(self._op, zipped.values, self._pinned is not None):
             return detour
         calls = [self._plan_item(adapter, zipped, number) for number in range(zipped.count)]
@@ -239,7 +242,7 @@ class Dispatcher:
         batch = Batch(adapter, calls, tensors)
         if all(isinstance(call, KernelCall) or call.arguments.is_empty for call in calls):
             _remember(self._batches, key, [batch, *known][:_MOST_ALIKE_BATCHES], _MOST_BATCHES)
-        return batch.prepare(zipped, tensors)
+        return batch.prepare(zipped, tensors, None, marked)
 
     def _plan_item(self, adapter: Adapter, zipped: Zipped, number: int) -> Call:
         try:

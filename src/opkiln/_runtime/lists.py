@@ -95,7 +95,7 @@ class Batch:
         position, number = divmod(index, len(self.calls))
         return f"{self._arguments.labels[position]}[{number}]"
 
-    def prepare(self, zipped: Zipped, tensors: list[Any], addresses: Any = None) -> Callable[[], Any]:
+    def prepare(self, zipped: Zipped, tensors: list[Any], addresses: Any = None, marked: int | None = None) -> Callable[[], Any]:
         """Finish the checks, and return what does the work."""
         arguments, adapter = self._arguments, self._adapter
         columns = [zipped.column(position) for position in arguments.tensor_positions]
@@ -108,7 +108,7 @@ class Batch:
                 table[number, 1 + len(columns) :][: len(outputs)] = adapter.addresses(outputs)
 
         def run() -> Any:
-            for position in arguments.program.updates:
+            for position in sorted(arguments.program.updates)[:marked]:
                 adapter.mark_written(columns[position])
             for call, items, count in self._launches:
                 rows = table[items]

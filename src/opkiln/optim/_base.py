@@ -206,7 +206,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         dispatcher = self._op._dispatcher
         zipped = dispatcher.zipped(signature.bind((params, grads), named))
         assert zipped is not None
-        pending.actions.append(dispatcher.prepare(zipped))
+        pending.actions.append(dispatcher.prepare(zipped, marked=1))  # graphs hold parameters, never state
 
     def _dtype(self, param: torch.Tensor) -> torch.dtype:
         widen = (self.fp32_state or self.master_weights) and param.is_floating_point() and param.dtype.itemsize < 4
