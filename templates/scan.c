@@ -2,8 +2,6 @@
  * quicker than asking each from Python. It is called with the interpreter's lock held. */
 #include "abi.h"
 
-#define LOOK_AHEAD 8
-
 typedef struct { /* DLTensor, of DLPack 1 */
     char *data;
     int32_t device_type, device_id, rank;
@@ -17,22 +15,11 @@ static uint64_t mixed(uint64_t digest, uint64_t word) {
     return digest ^ digest >> 29;
 }
 
-/* The time goes to cache misses. A tensor object begins with a pointer to its description, just after
- * Python's two words; where that guess is wrong, prefetching some other address does no harm. */
-static void prefetch_description(const char *const *object) {
-    if (object)
-        for (int line = 0; line < 3; line++) __builtin_prefetch(object[2] + 64 * line);
-}
-
 /* Writes each tensor's address, then one digest of all their devices, dtypes, sizes and strides. */
 OKL_EXPORT int okl_scan(void *list, intptr_t count, void *(*item)(void *, intptr_t),
                         int (*view_of)(void *, tensor_view *), uint64_t *words) {
     uint64_t digest = count;
     for (intptr_t n = 0; n < count; n++) {
-        if (n + 2 * LOOK_AHEAD < count) {
-            __builtin_prefetch(item(list, n + 2 * LOOK_AHEAD));
-            prefetch_description(item(list, n + LOOK_AHEAD));
-        }
         tensor_view view;
         void *tensor = item(list, n);
         if (!tensor || view_of(tensor, &view)) return -1;

@@ -1,6 +1,6 @@
 """Turns an in-place op into a torch optimizer."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from itertools import chain, compress, repeat
 from operator import attrgetter, contains, is_, is_not, itemgetter
 from typing import Any, ClassVar
@@ -139,39 +139,56 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _prepare_group(
         self, number: int, params: list[Any], grads: list[Any], grad_scale: float, pending: _Pending
     ) -> None:
-        group = self.param_groups[number]
-        names = self.state_names(group)
-        arguments = {name: _number(value) for name, value in self.update_arguments(group).items()}
-        if "grad_scale" in self._signature.names:
+        group, signature = self.param_groups[number], self._signature
+        arguments: dict[str, Any] = {each.name: None for each in signature.parameters[2:] if each.mutable and each.optional}
+        arguments |= {name: _number(value) for name, value in self.update_arguments(group).items()}
+        if "grad_scale" in signature.names:
             arguments["grad_scale"] = grad_scale
-        states = self._states(params, names, group, pending)
-        # An optional argument is there for a whole call or not at all.
-        mastered = list(map(contains, states, repeat("master")))
-        for has_master in set(mastered):
-            chosen = [params, grads, states]
-            if (not has_master) in mastered:
-                chosen = [list(compress(each, (flag == has_master for flag in mastered))) for each in chosen]
-            self._prepare_call((number, has_master), chosen, names + ["master"] * has_master, arguments, pending)
-
-    def _states(self, params: list[Any], names: list[str], group: dict[str, Any], pending: _Pending) -> list[State]:
-        """Each parameter's state. One that lacks something is replaced by a completed copy, for now."""
         states: list[State] = list(map(self._state_index().get, map(id, params), repeat({})))
-        counted = ["step"] * ("step" in self._signature.names)
-        for name in names + counted + ["master"] * self.master_weights:
-            if all(map(contains, states, repeat(name))):
-                continue
-            lacking = [n for n, state in enumerate(states) if name not in state]
-            if name == "master":
-                lacking = [n for n in lacking if params[n].dtype.itemsize < 4]
-            owners = [params[n] for n in lacking]
-            if name == "step":
+        mastered = list(map(contains, states, repeat("master")))
+        if self.master_weights:
+            mastered = [has or param.dtype.itemsize < 4 for has, param in zip(mastered, params, strict=True)]
+        # An optional argument is there for a whole call or not at all.
+        kinds = set(mastered)
+        for has_master in kinds:
+            chosen: list[list[Any]] = [params, grads, states]
+            if len(kinds) > 1:
+                chosen = [list(compress(each, (flag == has_master for flag in mastered))) for each in chosen]
+            names = self.state_names(group) + ["master"] * has_master + ["step"] * ("step" in signature.names)
+            columns = self._columns(chosen[0], chosen[2], names, group, pending)
+            if "step" in columns:
+                counts = self._step_counts.get((number, has_master))
+                if counts is None or not counts.are(columns["step"]):
+                    counts = self._step_counts[number, has_master] = StepCounts(chosen[2])
+                columns["step"] = counts.upcoming()
+                pending.actions.append(counts.advance)
+            if "first_step" in signature.names:
+                columns["first_step"] = bool(pending.new_states) and [
+                    not self.state.get(param, {}).keys() - {"master"} for param in chosen[0]
+                ]
+            zipped = self._op._dispatcher.zipped(signature.bind((chosen[0], chosen[1]), arguments | columns))
+            assert zipped is not None
+            pending.actions.append(self._op._dispatcher.prepare(zipped, marked=1))  # graphs never hold state
+
+    def _columns(
+        self, params: list[Any], states: list[State], names: list[str], group: dict[str, Any], pending: _Pending
+    ) -> dict[str, Any]:
+        """Each name's value in every state. A state that lacks one is replaced, in `states`, by a fuller copy."""
+        columns = {}
+        for name in names:
+            try:
+                columns[name] = list(map(itemgetter(name), states))
+            except KeyError:
+                lacking = [n for n, state in enumerate(states) if name not in state]
+                owners = [params[n] for n in lacking]
                 values: list[Any] = [0] * len(owners)
-            else:
-                initial = owners if name == "master" else [self.initial_value(name, group)] * len(owners)
-                values = _memory.new_state(owners, list(map(self._dtype, owners)), initial)
-            for n, value in zip(lacking, values, strict=True):
-                states[n] = pending.new_states[params[n]] = {**states[n], name: value}
-        return states
+                if name != "step":
+                    initial = owners if name == "master" else [self.initial_value(name, group)] * len(owners)
+                    values = _memory.new_state(owners, list(map(self._dtype, owners)), initial)
+                for n, value in zip(lacking, values, strict=True):
+                    states[n] = pending.new_states[params[n]] = {**states[n], name: value}
+                columns[name] = [state[name] for state in states]
+        return columns
 
     def _state_index(self) -> dict[int, State]:
         """`self.state` by id. A tensor's own hash is a Python function, and would cost a tenth of a step."""
@@ -180,33 +197,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         if not is_current or not all(map(is_, index.values(), self.state.values())):
             self._indexed = list(self.state), {id(param): state for param, state in self.state.items()}
         return self._indexed[1]
-
-    def _prepare_call(
-        self,
-        key: Any,
-        chosen: Sequence[list[Any]],
-        names: list[str],
-        arguments: dict[str, Any],
-        pending: _Pending,
-    ) -> None:
-        params, grads, states = chosen
-        signature = self._signature
-        absent = {each.name: None for each in signature.parameters[2:] if each.mutable and each.optional}
-        named = absent | arguments | {name: list(map(itemgetter(name), states)) for name in names}
-        if "step" in signature.names:
-            counts = self._step_counts.get(key)
-            if counts is None or not counts.belong_to(states):
-                counts = self._step_counts[key] = StepCounts(states)
-            named["step"] = counts.upcoming()
-            pending.actions.append(counts.advance)
-        if "first_step" in signature.names:
-            named["first_step"] = bool(pending.new_states) and [
-                not self.state.get(param, {}).keys() - {"master"} for param in params
-            ]
-        dispatcher = self._op._dispatcher
-        zipped = dispatcher.zipped(signature.bind((params, grads), named))
-        assert zipped is not None
-        pending.actions.append(dispatcher.prepare(zipped, marked=1))  # graphs hold parameters, never state
 
     def _dtype(self, param: torch.Tensor) -> torch.dtype:
         widen = (self.fp32_state or self.master_weights) and param.is_floating_point() and param.dtype.itemsize < 4

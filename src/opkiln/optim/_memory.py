@@ -40,7 +40,9 @@ def _empty_like(params: Sequence[torch.Tensor], dtypes: Sequence[torch.dtype]) -
         used += taken
 
 
-def new_state(params: Sequence[torch.Tensor], dtypes: Sequence[torch.dtype], values: Sequence[Any]) -> list[torch.Tensor]:
+def new_state(
+    params: Sequence[torch.Tensor], dtypes: Sequence[torch.dtype], values: Sequence[Any]
+) -> list[torch.Tensor]:
     """A tensor laid out like each parameter, holding a value: a number, or a copy of a tensor."""
     with torch.no_grad():
         return [

@@ -1,7 +1,7 @@
 """Step counts, which torch keeps as one tensor for each parameter."""
 
 from collections.abc import Sequence
-from operator import is_, itemgetter
+from operator import is_
 from typing import Any
 
 import torch
@@ -17,8 +17,8 @@ class StepCounts:
         for state, view in zip(states, self._views, strict=True):
             state["step"] = view
 
-    def belong_to(self, states: Sequence[dict[str, Any]]) -> bool:
-        return len(states) == len(self._views) and all(map(is_, map(itemgetter("step"), states), self._views))
+    def are(self, counts: Sequence[Any]) -> bool:
+        return len(counts) == len(self._views) and all(map(is_, counts, self._views))
 
     def upcoming(self) -> int | list[int]:
         counts = self._counts.astype(int) + 1
