@@ -47,12 +47,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=8)
     options = parser.parse_args()
 
-    pipes, context = {}, multiprocessing.get_context("spawn")
+    pipes, workers, context = {}, [], multiprocessing.get_context("spawn")
     for name in ("stock", "opkiln"):
         pipes[name], theirs = context.Pipe()
-        context.Process(
-            target=train, args=(options.model, name == "opkiln", options.steps, theirs), daemon=True
-        ).start()
+        workers.append(context.Process(target=train, args=(options.model, name == "opkiln", options.steps, theirs)))
+        workers[-1].start()
         theirs.close()
         pipes[name].recv()
     results: dict[str, list[tuple[float, float, int]]] = {name: [] for name in pipes}
@@ -62,6 +61,9 @@ def main() -> None:
             results[name].append(pipe.recv())
         report = (f"{name} loss {steps[-1][0]:.5f} in {steps[-1][1]:.1f} s" for name, steps in results.items())
         print(f"step {step + 1}: {', '.join(report)}", flush=True)
+
+    for worker in workers:
+        worker.join()
 
     # The first step also makes the optimizer's state.
     rows = [

@@ -104,7 +104,18 @@ def main() -> None:
                 seconds = race(steps, rounds=61, turn_seconds=0)
                 ours, traffic = seconds.pop("opkiln"), seconds.pop("traffic")
                 best = min(seconds, key=seconds.__getitem__)
-                rows.append([name, label, str(dtype)[6:], traffic * 1e3, ours * 1e3, seconds[best] * 1e3, best, seconds[best] / ours])
+                rows.append(
+                    [
+                        name,
+                        label,
+                        str(dtype)[6:],
+                        traffic * 1e3,
+                        ours * 1e3,
+                        seconds[best] * 1e3,
+                        best,
+                        seconds[best] / ours,
+                    ]
+                )
     headers = ["optimizer", "tensors", "dtype", "bare traffic ms", "opkiln ms", "best peer ms", "best peer", "speed-up"]
     print(tabulate(rows, headers, "github", floatfmt=".2f"))
 

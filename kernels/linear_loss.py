@@ -25,9 +25,7 @@ def _check(hidden: Any, weight: Any, target: Any, bias: Any, reduction: str, chu
                 f"{name!r} has dtype {tensor.dtype}, but needs {'an integer' if name == 'target' else 'a floating'} one"
             )
     if hidden.ndim < 1 or weight.ndim != 2 or weight.shape[1] != hidden.shape[-1]:
-        refuse(
-            f"'weight' has shape {tuple(weight.shape)}, not (classes, features) for 'hidden' {tuple(hidden.shape)}"
-        )
+        refuse(f"'weight' has shape {tuple(weight.shape)}, not (classes, features) for 'hidden' {tuple(hidden.shape)}")
     if tuple(target.shape) != tuple(hidden.shape[:-1]):
         refuse(f"'target' has shape {tuple(target.shape)}, but needs one class per row: {tuple(hidden.shape[:-1])}")
     if bias is not None and tuple(bias.shape) != (weight.shape[0],):

@@ -42,13 +42,19 @@ class _Problem(NamedTuple):
         d_hidden = hidden.new_empty(hidden.shape) if needed[0] else None
         d_weight = d_bias = None
         losses = []
+        # One buffer for every chunk: faulting in a new one takes as long as the product that fills it.
+        buffer = hidden.new_empty(min(self.rows, len(hidden)), len(weight))
         for chunk in self.chunks():
-            logits = self.logits(chunk).requires_grad_()
+            logits = buffer[: len(hidden[chunk])]
+            if self.bias is None:
+                torch.mm(hidden[chunk], weight.T, out=logits)
+            else:
+                torch.addmm(self.bias, hidden[chunk], weight.T, out=logits)
+            logits = logits.detach().requires_grad_()
             with torch.enable_grad():
                 loss = self.losses_of(logits, chunk)
             [d_logits] = torch.autograd.grad(loss, logits, row_weights[chunk].to(loss.dtype))
             losses.append(loss.detach())
-            del logits, loss
             if d_hidden is not None:
                 torch.mm(d_logits, weight, out=d_hidden[chunk])
             if needed[1]:
@@ -60,6 +66,7 @@ class _Problem(NamedTuple):
                     d_weight += d_logits.T @ hidden[chunk]
             if needed[2]:
                 d_bias = d_logits.sum(0, dtype=wide) + (0 if d_bias is None else d_bias)
+            del d_logits  # before the next is made
         return torch.cat(losses), [d_hidden, d_weight, d_bias]
 
 

@@ -32,8 +32,6 @@ class Vector(NamedTuple):
     is_tail: bool = False  # only the first `left` lanes lie inside the row
 
 
-
-
 def _literal(value: str | int) -> str:
     if isinstance(value, int):
         return "INT64_MIN" if value == INTEGER_RANGES["int64"][0] else str(value)
@@ -197,7 +195,9 @@ class VectorC:
             distance = f"block->operands[{number}].pitch" if later else _PREFETCH_BYTES
             operand = self._routine.operands[number]
             size = SIZES[operand.buffer.dtype] * operand.lanes
-            lines.append(f"okl_prefetch({self.pointer(number)} + j * {size} + {distance}, {len(self.vectors(loop)) * size})")
+            lines.append(
+                f"okl_prefetch({self.pointer(number)} + j * {size} + {distance}, {len(self.vectors(loop)) * size})"
+            )
         return lines
 
     def identity(self, reduction: Instruction) -> str:

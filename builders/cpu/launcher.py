@@ -75,7 +75,9 @@ class CPULauncher(Launcher):
         try:
             state = self._local.state
         except AttributeError:
-            state = self._local.state = _State((self._under_torch and _torch_parallel()) or self._support("okl_pool_parallel"))
+            state = self._local.state = _State(
+                (self._under_torch and _torch_parallel()) or self._support("okl_pool_parallel")
+            )
         state.context.threads = self._thread_count()
         status = call(state.reference, count, items)
         if not status:

@@ -12,7 +12,9 @@ def _absorbing(roots: Sequence[Node]) -> dict[Node, int | None]:
 
     def product_of(node: Node) -> int | None:
         # A product that is also used elsewhere stays rounded, so that x*s - amax(x*s) is exactly zero.
-        spare = [n for n, each in enumerate(node.inputs) if each.op == "mul" and each.level == ELEMENT and uses[each] == 1]
+        spare = [
+            n for n, each in enumerate(node.inputs) if each.op == "mul" and each.level == ELEMENT and uses[each] == 1
+        ]
         return spare[-1] if spare else None
 
     return {node: product_of(node) for node in nodes if node.op in ("add", "sub") and node.kind == "float"}

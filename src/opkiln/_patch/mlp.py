@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from opkiln import ops
 from opkiln._patch.replacement import (
@@ -41,6 +42,13 @@ def _why_not_fused(activation: Any, forms: tuple[str, ...]) -> str | None:
     return "its activation has hooks that would be skipped" if is_observed(activation) else None
 
 
+def _keeps_only_its_input(layer: Any) -> bool:
+    """Whether it is a plain Linear that is being trained, in eager mode; a compiler makes its own choices."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+        return False
+    return not why_not_bypassed("down_proj", layer, "torch.nn.modules.linear.Linear") and layer.weight.requires_grad
+
+
 class GatedMLP(Replacement):
     """Its projections are still called, so they may be anything: LoRA layers, say."""
 
@@ -57,9 +65,16 @@ class GatedMLP(Replacement):
             form = _form(self.act_fn)
             if form is None or is_observed(self.act_fn):
                 return stock(self, x)
-            if form == "silu":
-                return self.down_proj(ops.swiglu(self.gate_proj(x), self.up_proj(x)))
-            return self.down_proj(ops.geglu(self.gate_proj(x), self.up_proj(x), approximate=form))
+            gate, up = self.gate_proj(x), self.up_proj(x)
+
+            def finish(gate: Tensor, up: Tensor) -> Any:
+                return self.down_proj(ops.swiglu(gate, up) if form == "silu" else ops.geglu(gate, up, approximate=form))
+
+            if _keeps_only_its_input(self.down_proj):
+                # The activation is cheaper to compute again than to keep. The backward pass stops doing so
+                # as soon as it has that, which is before the matrix product.
+                return checkpoint(finish, gate, up, use_reentrant=False, preserve_rng_state=False)
+            return finish(gate, up)
 
         return forward
 

@@ -95,7 +95,9 @@ class Batch:
         position, number = divmod(index, len(self.calls))
         return f"{self._arguments.labels[position]}[{number}]"
 
-    def prepare(self, zipped: Zipped, tensors: list[Any], addresses: Any = None, marked: int | None = None) -> Callable[[], Any]:
+    def prepare(
+        self, zipped: Zipped, tensors: list[Any], addresses: Any = None, marked: int | None = None
+    ) -> Callable[[], Any]:
         """Finish the checks, and return what does the work."""
         arguments, adapter = self._arguments, self._adapter
         columns = [zipped.column(position) for position in arguments.tensor_positions]

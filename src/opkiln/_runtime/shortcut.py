@@ -46,7 +46,12 @@ def make_shortcut(
 ) -> Shortcut | None:
     """A function from `given` positional arguments like these to the results, and from any others to None."""
     arguments = call.arguments
-    namespace: dict[str, Any] = {"pack": call.pack, "launch": call.launcher.launch, "function": call.function.call, "one": ONE}
+    namespace: dict[str, Any] = {
+        "pack": call.pack,
+        "launch": call.launcher.launch,
+        "function": call.function.call,
+        "one": ONE,
+    }
     namespace |= {"named": named, "DataError": DataError, "call": call}  # the call owns the layout's memory
     namespace["mismatches"] = (ValueError, RuntimeError, OverflowError, struct.error)
 
@@ -68,7 +73,12 @@ def make_shortcut(
     results = [f"r{number}" for number in range(len(call.allocators))]
     inputs = [f"a{number}" for number in range(len(tensors))]
     address = constant(arguments.adapter.address)
-    words = [constant(call.layout_address), *inputs, *(f"{address}({name})" for name in results), *map(str, call.unsaved)]
+    words = [
+        constant(call.layout_address),
+        *inputs,
+        *(f"{address}({name})" for name in results),
+        *map(str, call.unsaved),
+    ]
     source = _SOURCE.format(
         arguments=", ".join(names),
         defaults=f" + {constant(tuple(values[given:]))}" if given < len(values) else "",

@@ -140,7 +140,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         self, number: int, params: list[Any], grads: list[Any], grad_scale: float, pending: _Pending
     ) -> None:
         group, signature = self.param_groups[number], self._signature
-        arguments: dict[str, Any] = {each.name: None for each in signature.parameters[2:] if each.mutable and each.optional}
+        arguments: dict[str, Any] = {
+            each.name: None for each in signature.parameters[2:] if each.mutable and each.optional
+        }
         arguments |= {name: _number(value) for name, value in self.update_arguments(group).items()}
         if "grad_scale" in signature.names:
             arguments["grad_scale"] = grad_scale

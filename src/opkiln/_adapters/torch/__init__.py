@@ -31,7 +31,7 @@ _BUMPS_VERSIONS_OF_LISTS = torch.__version__ >= "2.5"
 
 def _is_watched() -> bool:
     """Whether torch wants to see each operation, rather than just have it run."""
-    return (_dispatch_modes() > 0 or _transforms_active() or _jit_tracing() or forward_ad._current_level >= 0)
+    return _dispatch_modes() > 0 or _transforms_active() or _jit_tracing() or forward_ad._current_level >= 0
 
 
 def _is_symbolic(tensor: Any) -> bool:
@@ -173,10 +173,7 @@ class TorchAdapter(Adapter):
     def detour(self, op: Op, values: Sequence[Any], pinned: bool) -> Callable[[], Any] | None:
         flat = [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]
         tensors = [value for value in flat if isinstance(value, _Tensor)]
-        if (
-            not any(tensor.is_meta or type(tensor) not in _PLAIN_TYPES for tensor in tensors)
-            and not _is_watched()
-        ):
+        if not any(tensor.is_meta or type(tensor) not in _PLAIN_TYPES for tensor in tensors) and not _is_watched():
             return None
         symbolic = any(map(_is_symbolic, tensors))
         if not symbolic and (pinned or not (_dispatch_modes() or _jit_tracing()) or any(map(_why_plain_only, tensors))):
