@@ -60,6 +60,29 @@ def test_a_remembered_list_plan_notices_every_change():
         assert torch.equal(averages[0], xs[0].float().expand(4, 4))
 
 
+@pytest.mark.filterwarnings("ignore::opkiln.FallbackWarning")
+def test_a_repeated_call_notices_every_change(allow_fallback):
+    @opkiln.op(weights=[])
+    def shift(x: kl.Tensor, by: int = 1, negate: bool = False):
+        return (-1 if negate else 1) * kl.require(x + by, x < 100, "too large")
+
+    x = torch.arange(16.0).view(4, 4)
+    for _ in range(3):
+        shift(x, 2, False)
+    assert torch.equal(shift._dispatcher.shortcut((x, 3, False)), x + 3)
+    for args in ((x.t(), 2, False), (x[:2], 2, False), (x.half(), 2, False), (torch._neg_view(x), 2, False), (x, 2)):
+        assert torch.equal(shift(*args), args[0] + 2)
+    assert torch.equal(shift(x, 2, True), -x - 2)
+    assert torch.equal(shift(x), x + 1)
+    assert shift(x.clone().requires_grad_(), 2, False).requires_grad
+    assert shift(x.to("meta"), 2, False).is_meta
+    with pytest.raises(opkiln.DataError, match="shift: too large"):
+        shift(x * 100, 2, False)
+    for by in (2.5, 2**70):
+        with pytest.raises(opkiln.ArgumentError, match="'by'"):
+            shift(x, by, False)
+
+
 X = torch.ones(2, 4)
 
 
@@ -326,5 +349,5 @@ def test_check_finds_where_float32_is_not_enough():
 def test_stored_libraries_keep_their_keys():
     """Caches and prebuilt libraries are found by these. A change here orphans what users have stored."""
     builder = opkiln.get_builder(ema, "cpu", "avx2")
-    assert builder._recipe(ema).op_key == "KEY1"
-    assert builder._recipe(ops.rms_norm).op_key == "KEY2"
+    assert builder._recipe(ema).op_key == "dcbe4f64a1727cb37abeb87c817cfd57"
+    assert builder._recipe(ops.rms_norm).op_key == "4e9c846cc8b6ed57ac0fa0ecb0e89411"

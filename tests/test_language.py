@@ -319,3 +319,24 @@ def test_a_deep_graph_needs_no_recursion():
         return x
 
     assert_matches(unary(chain)(torch.zeros(3)), chain(torch.zeros(3).double()))
+
+
+def test_rounding_to_bfloat16_after_arithmetic_is_exact():
+    """Whole vectors of results take a shorter route to bfloat16 than a tail or a copy does."""
+    highs = torch.arange(2**16, dtype=torch.int32) << 16
+    lows = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)
+    x = (highs[:, None] | lows).view(torch.float32).flatten()
+
+    @opkiln.op(standard=[{"x": kl.float32}])
+    def narrowed(x: kl.Tensor, one: float):
+        return kl.cast(x * one, kl.bfloat16)
+
+    torch.testing.assert_close(narrowed(x, 1.0), x.bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_maximum_of_products_is_found_again_exactly():
+    """Fusing a product into a subtraction, or differently in the backward pass, would break these ties."""
+    op = unary(lambda x: kl.exp(x * 1.1 - kl.amax(x * 1.1)) + kl.amax(x * 1.3 + x))
+    x = (torch.randn(8, 70) * 1e20).requires_grad_()
+    assert (unary(lambda x: x * 1.1 - kl.amax(x * 1.1))(x).amax(-1) == 0).all()
+    assert torch.autograd.grad(op(x).sum(), x)[0].isfinite().all()

@@ -6,6 +6,7 @@ import pickle
 import sys
 import weakref
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -463,3 +464,8 @@ def test_compile(family, training):
     patched.compile(backend=backend, fullgraph=True)
     assert (assert_same_step(stock, patched).logits is None) == training
     assert all(any(f"opkiln.{op}" in target for target in traced) for op in CALLS[family])
+
+
+def test_transformers_imports_from_a_checkouts_root():
+    root = Path(__file__).parents[2]
+    run_python("import sys; sys.path.insert(0, sys.argv[1]); from transformers import LlamaForCausalLM", root)
