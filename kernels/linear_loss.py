@@ -55,7 +55,7 @@ def _with_numpy(hidden: Any, weight: Any, target: Any, bias: Any, options: Any, 
     if reduction == "none":
         return losses
     with np.errstate(invalid="ignore"):
-        count = (target != options[0]).sum() if reduction == "mean" else 1
+        count = (target.astype(np.int64) != options[0]).sum() if reduction == "mean" else 1
         return np.asarray(losses.sum(dtype=np.float64) / count, losses.dtype)
 
 

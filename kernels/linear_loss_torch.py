@@ -95,7 +95,10 @@ class _ChunkedLoss(torch.autograd.Function):
         row_weights, needed = cotangent.expand(len(problem.hidden)), ctx.needs_input_grad
         gradients, ctx.gradients = ctx.gradients, None
         if torch.is_grad_enabled():  # create_graph: this way holds all the logits, but can be differentiated
-            inputs: list[Any] = [tensor for tensor, need in zip(problem[:3], needed, strict=False) if need]
+            # Through aliases, or with tied weights the path from hidden back to weight would count twice.
+            aliases: list[Any] = [each if each is None else each.view_as(each) for each in problem[:3]]
+            problem = problem._replace(hidden=aliases[0], weight=aliases[1], bias=aliases[2])
+            inputs = [tensor for tensor, need in zip(aliases, needed, strict=False) if need]
             found = list(torch.autograd.grad(problem.losses(), inputs, row_weights, create_graph=True))
             gradients = [found.pop(0) if need else None for need in needed[:3]]
         elif gradients is None:
@@ -104,6 +107,10 @@ class _ChunkedLoss(torch.autograd.Function):
         else:
             gradients = [each if each is None else each.mul_(cotangent) for each in gradients]
         return *gradients, None, None
+
+
+def _is_transformed() -> bool:
+    return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
 
 
 def chunked_loss(
@@ -133,7 +140,7 @@ def chunked_loss(
         loss = torch.cat(
             [checkpoint(lambda chunk=chunk: losses(chunk), use_reentrant=False) for chunk in problem.chunks()]
         )
-    elif training:
+    elif training and not _is_transformed():
         loss = _ChunkedLoss.apply(hidden, weight, bias, problem, reduction != "none")  # type: ignore[no-untyped-call]
     else:
         loss = problem.losses()
@@ -142,5 +149,5 @@ def chunked_loss(
     if reduction == "sum":
         return loss.sum()
     # With every row ignored, torch gives a NaN loss and zero gradients.
-    count = (target != options[0]).sum()
+    count = (target.long() != options[0]).sum()
     return torch.where(count > 0, loss.sum() / count.clamp(min=1), torch.nan)

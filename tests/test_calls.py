@@ -101,7 +101,7 @@ X = torch.ones(2, 4)
         (1.0, 0.5, "'x' must be a torch tensor, not a float"),
         (X, "0.5", "'decay'.* must be a number, not a str"),
         (X, 1j, "'decay'.* must be a number"),
-        (X, None, "'decay' (must be a number|holds None)"),
+        (X, None, "'decay'.* (must be a number|holds None)"),
         (X, 10**400, "'decay'.* is too large"),
         (X, torch.ones(2), "'decay'.* must be a number, or a tensor of one with no axes"),
     ],

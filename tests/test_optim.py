@@ -390,3 +390,28 @@ def test_a_step_allocates_nothing_that_grows_with_the_parameters(kind):
         numpy_peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert numpy_peak + sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()) < p.nbytes / 100
+
+
+@pytest.mark.parametrize("move", [torch.Tensor.share_memory_, lambda value: setattr(value, "data", value.clone())])
+def test_state_may_be_moved_to_other_memory(move):
+    params, exact = parameters(lengths=[4, 5])
+    ours, theirs = optim.Adam(params, lr=0.1), torch.optim.Adam(exact, lr=0.1)
+    for _ in range(3):
+        set_gradients(params, exact)
+        ours.step()
+        theirs.step()
+        for value in ours.state[params[1]].values():
+            move(value)
+    assert ours.state[params[1]]["step"] == 3
+    assert_matches(params[1], exact[1])
+
+
+def test_foreign_state_is_neither_a_master_copy_nor_momentum():
+    [p], _ = parameters(lengths=[3])
+    p.data.fill_(1)
+    p.grad = torch.ones(3)
+    optimizer = optim.SGD([p], lr=0.5, momentum=0.9, dampening=0.5)
+    stored = optimizer.state_dict()
+    optimizer.load_state_dict({**stored, "state": {0: {"master": torch.zeros(3), "note": "mine"}}})
+    optimizer.step()
+    assert p.tolist() == [0.5] * 3

@@ -3,6 +3,7 @@ import pickle
 import sys
 import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -320,3 +321,74 @@ def test_a_module_that_holds_ops_can_be_copied(clone, monkeypatch):
     assert (twin.norm, twin.scale, twin.loss) == (block.norm, block.scale, block.loss)
     assert twin.weight is not block.weight
     assert torch.equal(twin(x), block(x))
+
+
+@pytest.mark.filterwarnings("ignore::opkiln.FallbackWarning")
+def test_remembered_plans_pass_over_tensors_without_plain_memory(allow_fallback):
+    x = leaf(4)
+    optimizer = opkiln.optim.Adam([x])
+    (ops.swiglu(x, x) * 2).sum().backward()
+    optimizer.step()
+    x.grad = None
+    ops.swiglu(x, x).sgn().sum().backward()  # sgn's gradient is a symbolic zero
+    assert not x.grad.any()
+    x.grad = None
+    x.sgn().sum().backward()
+    optimizer.step()
+    assert optimizer.state[x]["step"] == 2
+    jacobians = [torch.autograd.functional.jacobian(ops.softmax, x, vectorize=batched) for batched in (False, True)]
+    torch.testing.assert_close(*jacobians)
+
+
+@pytest.mark.parametrize("route", ["kernel", "operator", "plain"])
+def test_an_unused_result_adds_nothing_to_a_gradient(route):
+    @opkiln.op(weights=[])
+    def with_norm(x: kl.Tensor):
+        return x * 2, kl.sqrt(kl.sum(x * x))
+
+    x = torch.zeros(3, requires_grad=True)
+    with Recorder() if route == "operator" else torch.enable_grad():
+        [slope] = torch.autograd.grad(with_norm(x)[0].sum(), x, create_graph=route == "plain")
+    assert slope.tolist() == [2, 2, 2]
+
+
+def test_a_gradient_survives_another_argument_being_empty():
+    @opkiln.op
+    def with_penalty(x: kl.Tensor, w: kl.Tensor):
+        return x * w, kl.sum(w * w)
+
+    w = torch.ones(3, requires_grad=True)
+    assert torch.autograd.grad(with_penalty(torch.ones(0, 3), w)[1], w)[0].tolist() == [2, 2, 2]
+
+
+@pytest.mark.filterwarnings("ignore::opkiln.FallbackWarning")
+def test_linear_cross_entropy_with_tied_weights_and_byte_labels(allow_fallback):
+    tokens, target, w = torch.tensor([0, 3, 2, 1]), torch.tensor([156, 156, 1, 2], dtype=torch.uint8), leaf(256, 4)
+
+    def loss(w):
+        return ops.linear_cross_entropy(w[tokens], w, target)
+
+    [expected] = torch.autograd.grad(F.cross_entropy(w[tokens] @ w.T, target), w)
+    torch.testing.assert_close(torch.autograd.grad(loss(w), w, create_graph=True)[0], expected)
+    torch.testing.assert_close(torch.func.grad(loss)(w), expected)
+    assert "a fused cpu kernel" in ops.linear_cross_entropy.explain(w[tokens], w, target)
+    with pytest.raises(opkiln.DataError):
+        torch.func.grad(ops.cross_entropy)(torch.randn(2, 4), torch.tensor([1, 9]))
+
+
+def test_a_loaded_op_follows_a_gradient_that_is_added_later():
+    @opkiln.op(weights=[])
+    def rounded(x: kl.Tensor):
+        return kl.round(x)
+
+    loaded, x = opkiln.get_builder(rounded).load(), leaf(2)
+    assert not torch.autograd.grad(loaded(x).sum(), x)[0].any()
+    rounded.gradient(lambda grad, result: grad)
+    assert torch.autograd.grad(loaded(x).sum(), x)[0].tolist() == [1, 1]
+
+
+def test_arguments_are_checked_alike_under_a_dispatch_mode():
+    with Recorder():
+        assert scaled(torch.ones(1), np.float32(0.5)).item() == 0.5
+        with pytest.raises(opkiln.ArgumentError, match="'weight' must be a torch tensor"):
+            ops.rms_norm(torch.ones(3), 1.0)

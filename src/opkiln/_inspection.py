@@ -81,7 +81,9 @@ def explain_composite(composite: Composite, args: tuple[Any, ...], kwargs: dict[
         # The function needs results of the right dtypes to go on with.
         items = []
         for arguments, values in op._dispatcher.checked(op._dispatcher.bound(args, kwargs)):
-            tensors = [arguments.adapter.copy(tensor) for tensor in arguments.tensors(values)]
+            tensors = list(arguments.tensors(values))
+            for position in arguments.program.updates:
+                tensors[position] = arguments.adapter.copy(tensors[position])
             items.append(arguments.returned(PlainCall(arguments).forward(tensors, arguments.scalars(values), False)))
         if not op._dispatcher.zipped(op._dispatcher.bound(args, kwargs)):
             return items[0]

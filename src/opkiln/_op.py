@@ -57,10 +57,12 @@ class OpLike(ABC):
         """Which route this call takes, and why. It builds no kernel and assigns nothing."""
 
     def _pinned(self, builder: OpBuilder) -> Callable[..., Any]:
-        dispatchers = {op: Dispatcher(op, builder) for op in self._ops}
+        dispatchers: dict[Definition, Dispatcher] = {}  # an op's definition changes when it gets a gradient
 
         def through_builder(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            return dispatchers.get(op, op._dispatcher).call(args, kwargs)
+            if op._definition not in dispatchers:
+                dispatchers[op._definition] = Dispatcher(op, builder)
+            return dispatchers[op._definition].call(args, kwargs)
 
         @functools.wraps(self, updated=())
         def loaded(*args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from functools import reduce
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from opkiln._graph.nodes import ROW, Node, ancestors
+from opkiln._graph.nodes import ROW, Node, Shape, ancestors
 from opkiln._graph.program import Program
 
 
@@ -84,7 +84,10 @@ class _Differentiator:
             for part, value in enumerate(result.values):
                 if value in self._varying:
                     cotangent = graph.load(program.cotangent_position(number), part, "float", value.shape)
-                    self._send(value, _Adjoint(self._spread(cotangent, value, "count"), None))
+                    # One of several results may go unused, and then adds nothing, not even a NaN.
+                    given = graph.extent("given", Shape(1 << program.cotangent_position(number)))
+                    used = graph.compare("ne", given, graph.const(0, "int")) if len(program.results) > 1 else None
+                    self._send(value, _Adjoint(self._spread(cotangent, value, "count"), used))
         found: dict[tuple[int, int], Node] = {}
         for node in reversed(self._nodes):
             if node not in self._adjoints:

@@ -104,6 +104,9 @@ class Evaluator:
             for node in nodes:
                 if node.op == "load":
                     values[node] = self._load(node, tensors[node.attribute[0]])
+                elif node.op in ("width", "count", "given"):
+                    absent = [position for position, tensor in tensors.items() if tensor is None]
+                    values[node] = np.array(self._shapes.extent(node.op, node.attribute, absent))
                 elif node.level == HOST:
                     values[node] = host._compute(node, [values[source] for source in node.inputs], scalars)
                 else:
@@ -130,6 +133,8 @@ class Evaluator:
     def _load(self, node: Node, tensor: Any) -> Any:
         position, part = node.attribute
         form = self._program.forms[position]
+        if tensor is None:
+            return self._ops.broadcast(self._ops.scalar(0, self._types[node.kind]), self._shapes.sizes(form.shape))
         if form.per_row:
             tensor = tensor.reshape(self._shapes.sizes(form.shape))
         elif form.paired:
@@ -150,8 +155,6 @@ class Evaluator:
                 return ops.scalar(node.constant, dtype)
             case "scalar":
                 return ops.scalar(scalars[node.attribute], dtype)
-            case "width" | "count":
-                return ops.scalar(shapes.extent(node.op, node.attribute), dtype)
             case "column":
                 sizes = shapes.sizes(node.shape)
                 return ops.broadcast(ops.arange(sizes[-1]), sizes) if sizes else ops.scalar(0, dtype)

@@ -42,7 +42,7 @@ class Node:
     """One primitive applied to earlier nodes. Equal nodes of a graph are the same object.
 
     Leaves, with their `attribute`: const (the value), scalar (its position), load (tensor position
-    and part), column (a Shape), and the extents width and count (a Shape). A reduction's attribute
+    and part), column (a Shape), and the extents width, count and given (a Shape). A reduction's attribute
     is the level that it leaves, ROW or UNIFORM.
     """
 
@@ -99,7 +99,8 @@ class Graph:
         return self.add("load", attribute=(position, part), kind=kind, shape=shape)
 
     def extent(self, op: str, shape: Shape) -> Node:
-        """The length of a shape's last axis ("width"), or its number of elements ("count")."""
+        """A fact about a call: the length of a shape's last axis ("width"), its number of elements ("count"),
+        or 1 if the one tensor that it names was passed ("given")."""
         return self.add(op, attribute=shape, kind="int")
 
     def repeats(self, extent: str, shape: Shape, domain: Shape) -> Node | None:

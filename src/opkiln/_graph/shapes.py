@@ -1,7 +1,7 @@
 """Run-time shapes: how a call's tensors broadcast, and the shapes that follow for its results."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from opkiln._errors import ArgumentError
 from opkiln._graph.nodes import ROW, Shape
@@ -96,6 +96,9 @@ class Shapes:
             return sizes[:-1]
         return (*sizes[:-1], math.prod(sizes[-1:]) * form.parts) if form.parts > 1 else sizes
 
-    def extent(self, op: str, shape: Shape) -> int:
+    def extent(self, op: str, shape: Shape, absent: Collection[int]) -> int:
+        """`absent` are the positions of tensors that were not passed."""
+        if op == "given":
+            return int(shape.rows.bit_length() - 1 not in absent)
         sizes = self.sizes(shape)
         return math.prod(sizes[-1:] if op == "width" else sizes)

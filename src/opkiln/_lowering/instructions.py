@@ -136,7 +136,7 @@ class Translator:
                 return self._ranged(const, (node.constant,) * 2) if node.kind == "int" else const
             case "scalar":
                 return self._make("scalar", _HOST_TYPES[node.kind], attribute=node.attribute)
-            case "width" | "count":
+            case "width" | "count" | "given":
                 if (node.op, node.attribute) not in self.extents:
                     self.extents.append((node.op, node.attribute))
                 return self._make("extent", "i64", attribute=self.extents.index((node.op, node.attribute)))

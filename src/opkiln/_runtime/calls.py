@@ -60,9 +60,9 @@ class PlainCall(Call):
         super().__init__(arguments)
         self._reference = reference
         dtypes = arguments.variant.dtypes
-        self._ops = arguments.adapter.plain_ops(arguments.device)
+        ops = arguments.adapter.plain_ops(arguments.device)
         arithmetic = "float64" if reference or "float64" in dtypes else "float32"
-        self._evaluator = Evaluator(arguments.program, arguments.shapes, dtypes, self._ops, arithmetic)
+        self._evaluator = Evaluator(arguments.program, arguments.shapes, dtypes, ops, arithmetic)
 
     def _assembled(self, values: dict[Node, Any], nodes: Sequence[Node], position: int) -> Any:
         buffer = self.arguments.buffers[position]
@@ -88,10 +88,6 @@ class PlainCall(Call):
     def backward(self, tensors: Sequence[Any], scalars: Sequence[float], wanted: tuple[int, ...]) -> list[Any]:
         from opkiln._graph import autodiff
 
-        program, ops = self.arguments.program, self._ops
-        gradients = autodiff.backward(program).gradients
-        loaded = {n: tensors[n] for n in self.reads(wanted)}
-        for n in [n for n, tensor in loaded.items() if tensor is None]:
-            loaded[n] = ops.broadcast(ops.scalar(0, "float32"), self.arguments.shapes.tensor_sizes(program.forms[n]))
-        values = self._evaluator.run([node for n in wanted for node in gradients[n]], loaded, scalars)
+        gradients = autodiff.backward(self.arguments.program).gradients
+        values = self._evaluator.run([node for n in wanted for node in gradients[n]], dict(enumerate(tensors)), scalars)
         return [self._assembled(values, gradients[n], n) for n in wanted]

@@ -82,7 +82,8 @@ def make_layout(
     width, column_axis = (domain[last], last) if keeps_last or not runs else runs.pop()
 
     words = [width, max(len(runs), 1), *([size for size, _ in runs] or [1])]
-    words += [shapes.extent(op, shape) for op, shape in function.extents]
+    absent = [position for position, each in enumerate(strides) if each is None]
+    words += [shapes.extent(op, shape, absent) for op, shape in function.extents]
     for view in views:
         words += [view.offset, view.strides[column_axis], view.lane_stride, *view.sums]
         words += [view.strides[axis] for _, axis in runs] or [0]

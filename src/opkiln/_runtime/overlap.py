@@ -53,10 +53,10 @@ class OverlapCheck:
         numbers, low, high, is_written = self._table
         addresses = addresses[numbers]
         order = np.argsort(addresses + low, kind="stable")
-        starts, ends, is_written = (addresses + low)[order], (addresses + high)[order], is_written[order] > 0
+        starts, ends, writes = (addresses + low)[order], (addresses + high)[order], is_written[order] > 0
         meets_earlier = starts[1:] < np.maximum.accumulate(ends)[:-1]
         meets_next = starts[1:] < ends[:-1]
-        return not ((meets_earlier & is_written[1:]) | (meets_next & is_written[:-1])).any()
+        return not ((meets_earlier & writes[1:]) | (meets_next & writes[:-1])).any()
 
     def __call__(self, addresses: Any) -> None:
         """`addresses` are a list, or for many tensors an array."""

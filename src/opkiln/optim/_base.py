@@ -165,8 +165,9 @@ class FusedOptimizer(torch.optim.Optimizer):
                 columns["step"] = counts.upcoming()
                 pending.actions.append(counts.advance)
             if "first_step" in signature.names:
-                columns["first_step"] = bool(pending.new_states) and [
-                    not self.state.get(param, {}).keys() - {"master"} for param in chosen[0]
+                own = set(names) - {"master"}
+                columns["first_step"] = bool(own and pending.new_states) and [
+                    own.isdisjoint(self.state.get(param, ())) for param in chosen[0]
                 ]
             zipped = self._op._dispatcher.zipped(signature.bind((chosen[0], chosen[1]), arguments | columns))
             assert zipped is not None
@@ -237,8 +238,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             states = {param: dict(loading["state"].get(key, {})) for key, param in zip(keys, params, strict=True)}
             for param, state in states.items():
                 for name, value in list(state.items()):
-                    # A master copy that has been through torch's optimizer is rounded and out of date.
-                    if value is None or (name == "master" and value.dtype != torch.float32):
+                    # A master copy no wider than its parameter has been through torch's optimizer, and is stale.
+                    if value is None or (name == "master" and not param.dtype.itemsize < value.dtype.itemsize):
                         del state[name], self.state[param][name]
             self._adopt(states)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from operator import is_
 from typing import Any
 
+import numpy as np
 import torch
 
 
@@ -11,14 +12,16 @@ class StepCounts:
     """Makes some states' counts into views of one buffer, so that all of them advance in one operation."""
 
     def __init__(self, states: Sequence[dict[str, Any]]) -> None:
-        buffer = torch.tensor([float(state["step"]) for state in states], dtype=torch.float32, device="cpu")
-        self._counts = buffer.numpy()
-        self._views = buffer.unbind()
+        self._counts = np.array([float(state["step"]) for state in states], np.float32)
+        self._views = torch.from_numpy(self._counts).unbind()
+        self._addresses = list(map(torch.Tensor.data_ptr, self._views))
         for state, view in zip(states, self._views, strict=True):
             state["step"] = view
 
     def are(self, counts: Sequence[Any]) -> bool:
-        return len(counts) == len(self._views) and all(map(is_, counts, self._views))
+        """Whether these are the views, and nothing has moved them to other memory."""
+        is_same = len(counts) == len(self._views) and all(map(is_, counts, self._views))
+        return is_same and list(map(torch.Tensor.data_ptr, counts)) == self._addresses
 
     def upcoming(self) -> int | list[int]:
         counts = self._counts.astype(int) + 1

@@ -93,9 +93,10 @@ class TorchAdapter(Adapter):
             for value in values:
                 kind = type(value)
                 if kind is _Tensor or kind is _Parameter:
-                    device = value.is_cpu or (not value.is_meta and value.device)
-                    if not device or value.is_neg():
+                    # Meta tensors, freed ones and autograd's symbolic zeros have no address.
+                    if value.is_neg() or (not value.data_ptr() and (value.numel() or value.is_meta)):
                         return None
+                    device = value.is_cpu or value.device
                     key += (
                         value.dtype,
                         value.shape,
@@ -107,7 +108,7 @@ class TorchAdapter(Adapter):
                     key.append(kind)
                 else:
                     return None
-        except RuntimeError:  # a sparse or nested tensor has no strides
+        except RuntimeError:  # a sparse, nested or batched tensor has no plain memory
             return None
         return tuple(key)
 
@@ -118,6 +119,7 @@ class TorchAdapter(Adapter):
             return in_python
         # DLPack does not show that a view is lazily negated. Those come from complex tensors, so are never dense.
         sparse_steps = [n for n, tensor in enumerate(tensors) if 1 not in tensor.stride()]
+        filled = np.flatnonzero([tensor.numel() for tensor in tensors])
 
         def match(others: list[Any]) -> Any:
             if _is_watched() or not _PLAIN_TYPES.issuperset(map(type, others)):
@@ -125,9 +127,9 @@ class TorchAdapter(Adapter):
             if _grad_enabled() and any(map(_requires_grad, others)):
                 return None
             words = scan(others)
-            if words is None or words[-1] != expected[-1] or any(others[n].is_neg() for n in sparse_steps):
+            if words is None or words[-1] != expected[-1] or not words[filled].all():
                 return None
-            return words[:-1]
+            return None if any(others[n].is_neg() for n in sparse_steps) else words[:-1]
 
         return match
 
@@ -166,7 +168,7 @@ class TorchAdapter(Adapter):
         return (tensor.double() if tensor.is_floating_point() else tensor).numpy()
 
     def differentiable(self, call: Call) -> Callable[[Sequence[Any]], Any]:
-        if any(info.plain_only for info in call.arguments.infos):
+        if call.arguments.is_empty or any(info.plain_only for info in call.arguments.infos):
             return call.run  # torch differentiates the plain ops themselves
         return autograd.Recorded(call).run
 
@@ -180,4 +182,6 @@ class TorchAdapter(Adapter):
             return None
         from opkiln._adapters.torch import operators
 
-        return partial(operators.call, op, values)
+        if not symbolic and not _jit_tracing():
+            op._dispatcher.checked(values)  # its errors name the argument, which a schema's would not
+        return partial(operators.call, op, [each.item() if isinstance(each, np.generic) else each for each in values])

@@ -66,4 +66,4 @@ class FusedOp(torch.autograd.Function):
 
 
 # Function.apply's own Python serves torch.func, whose calls do not come here.
-_apply: Any = super(torch.autograd.Function, FusedOp).apply  # type: ignore[misc]
+_apply: Any = super(torch.autograd.Function, FusedOp).apply

@@ -178,6 +178,7 @@ class _Operator:
         ctx.blanks = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
         others = [value for slot, value in enumerate(inputs) if slot not in self._tensor_slots]
         ctx.others = [None if isinstance(value, torch.Tensor) else value for value in others]
+        ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*outputs[len(program.results) :])
         ctx.save_for_backward(*ctx.tape.kept(tensors + outputs), *(v for v in others if isinstance(v, torch.Tensor)))
 

@@ -41,5 +41,7 @@ class TorchOps(PlainOps):
         return value.to(getattr(torch, dtype), memory_format=torch.contiguous_format, copy=True)
 
     def is_visibly_false(self, condition: Any) -> bool:
-        is_readable = condition.is_cpu and not torch._C._are_functorch_transforms_active()
-        return bool(is_readable and not condition.all())
+        try:
+            return bool(condition.is_cpu and not condition.all())
+        except RuntimeError:  # under vmap, no value can be read
+            return False
