@@ -1,7 +1,7 @@
 """How long an op takes to become callable, from an empty cache and from a full one.
 
 Each figure is from a new process that has already imported torch. Importing the tool is timed apart from
-loading the op. The cold ratios count it for opkiln, and leave it out for the peers.
+loading the op. The ratios are of cold times, and count it for opkiln, and leave it out for the peers.
 """
 
 import argparse
@@ -55,7 +55,9 @@ class Timing(NamedTuple):
 def run(setup: str, statement: str, cache: str) -> Timing:
     places = {name: f"{cache}/{name}" for name in ("OPKILN_CACHE_DIR", "TVM_FFI_CACHE_DIR", "TORCH_EXTENSIONS_DIR")}
     command = [sys.executable, "-c", CHILD, setup, statement]
-    done = subprocess.run(command, env=os.environ | places, cwd=cache, capture_output=True, text=True)
+    done = subprocess.run(
+        command, env=os.environ | places | {"CCACHE_DISABLE": "1"}, cwd=cache, capture_output=True, text=True
+    )
     if done.returncode:
         sys.exit(done.stderr)
     return Timing(*map(float, done.stdout.splitlines()[-1].split()))
@@ -80,14 +82,30 @@ def main() -> None:
 
     timings = {name: cold_and_warm(*code, 3 if "tvm" in name else 1) for name, code in PEERS.items()}
     timings |= {name: cold_and_warm("import opkiln.ops", f"from opkiln.ops import {name}", 3) for name in ops}
+    further = {}
+    with tempfile.TemporaryDirectory() as cache:
+        run("", "from opkiln.ops import *", cache)
+        for name in ops:
+            first = f"from opkiln.ops import {'rms_norm' if name == 'swiglu' else 'swiglu'}"
+            further[name] = run(first, f"from opkiln.ops import {name}", cache).loading
     rows = []
     for name, (cold, warm) in timings.items():
         rows.append([name, warm.importing * 1e3, cold.loading, warm.loading * 1e3, warm.processes])
         if name in ops:
             peers = ("DeepSpeed CPUAdam", "tvm_ffi load_inline")
+            rows[-1].append(further[name] * 1e3)
             rows[-1] += [timings[peer][0].loading / (cold.importing + cold.loading) for peer in peers]
-    headers = ["", "import ms", "cold s", "warm ms", "warm processes", "cold: x DeepSpeed", "cold: x tvm_ffi"]
-    print(tabulate(rows, headers, "github", floatfmt=["", ".0f", ".2f", ".1f", ".0f", ".0f", ".1f"]))
+    headers = [
+        "",
+        "import ms",
+        "cold s",
+        "warm ms",
+        "warm processes",
+        "warm ms as a second op",
+        "x DeepSpeed",
+        "x tvm_ffi",
+    ]
+    print(tabulate(rows, headers, "github", floatfmt=["", ".0f", ".2f", ".1f", ".0f", ".1f", ".0f", ".1f"]))
 
 
 if __name__ == "__main__":

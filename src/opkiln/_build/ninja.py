@@ -33,7 +33,8 @@ def executable() -> str:
 
 
 def jobs() -> int:
-    return _settings.max_jobs() or _machine.usable_cores()
+    # One more than the cores, or on two of them a library's third file would compile alone at the end.
+    return _settings.max_jobs() or _machine.usable_cores() + 1
 
 
 def script(plan: BuildPlan) -> str:

@@ -52,7 +52,6 @@ def render(name: str, **context: Any) -> str:
 @cache
 def generator_digest(family: str, backend_folder: Path) -> str:
     """Changes whenever the source generated for an op might: with the templates, or the code behind them."""
-    files = [*sorted(_root().glob("*.[ch]")), *sorted((_root() / family).glob("*.[chj]*"))]
-    for folder in (_CORE / "_graph", _CORE / "_lowering", backend_folder):
-        files += sorted(folder.glob("*.py"))
-    return key_of([file_digest(file) for file in files])
+    folders = (_root(), _root() / family, _CORE / "_graph", _CORE / "_lowering", backend_folder)
+    files = [file for folder in folders for file in sorted(folder.iterdir(), key=str)]
+    return key_of([file_digest(file) for file in files if file.suffix in (".py", ".c", ".h", ".j2")])
