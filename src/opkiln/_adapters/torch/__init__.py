@@ -182,6 +182,6 @@ class TorchAdapter(Adapter):
             return None
         from opkiln._adapters.torch import operators
 
-        if not symbolic and not _jit_tracing():
+        if _PLAIN_TYPES.issuperset(map(type, tensors)) and not _jit_tracing():
             op._dispatcher.checked(values)  # its errors name the argument, which a schema's would not
         return partial(operators.call, op, [each.item() if isinstance(each, np.generic) else each for each in values])
