@@ -155,6 +155,13 @@ void check_write(const void *address, int64_t bytes, const char *who) {
     });
 }
 
+bool may_change(const void *address, int64_t bytes) {
+    bool writable = false;
+    each_overlapping(uintptr_t(address), uintptr_t(address) + bytes,
+                     [&](Range &range) { writable |= (range.flags & OKL_EMULATOR_WRITABLE) != 0; });
+    return writable;
+}
+
 void guarded(void (*body)(void *), void *argument) {
     std::lock_guard<std::recursive_mutex> hold(device_lock);
     okl_emulator_set("launches", okl_emulator_get("launches", 0) + 1);

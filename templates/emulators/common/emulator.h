@@ -40,6 +40,8 @@ namespace okl_emulator {
 /* These two belong inside a launch. Their rules are global-bounds, read-only, write-only and unwritten. */
 OKL_EMULATOR_API void check_read(const void *address, int64_t bytes, const char *who);
 OKL_EMULATOR_API void check_write(const void *address, int64_t bytes, const char *who);
+/* Whether any of these bytes are writable. Those that are not need no check for races. */
+OKL_EMULATOR_API bool may_change(const void *address, int64_t bytes);
 
 /* Runs a launch and catches what `violate` throws. Launches from several threads take turns. */
 OKL_EMULATOR_API void guarded(void (*body)(void *), void *argument);
