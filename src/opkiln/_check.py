@@ -76,7 +76,7 @@ def _compare(arguments: Arguments, values: Sequence[Any], outputs: Sequence[Any]
         buffer = arguments.buffers[position]
         actual, expected = adapter.to_numpy(output), adapter.to_numpy(reference)
         if buffer.dtype in _FORMATS:
-            error = _float_error(actual, expected, buffer.dtype, roundings)
+            error = float_error(actual, expected, buffer.dtype, roundings)
         else:
             # Beside a step, such as a half before rounding, float32 may rightly land on the other side.
             copies = [adapter.copy(tensor) for tensor in tensors]
@@ -93,8 +93,8 @@ def _compare(arguments: Arguments, values: Sequence[Any], outputs: Sequence[Any]
     return errors
 
 
-def _float_error(actual: Any, expected: Any, dtype: str, roundings: Sequence[str]) -> Any:
-    """Each element's error, as a fraction of its tolerance."""
+def float_error(actual: Any, expected: Any, dtype: str, roundings: Sequence[str] = (), slack: Any = 0.0) -> Any:
+    """Each element's error, as a fraction of its tolerance. `slack` is added to that tolerance."""
     last_place, smallest, largest = _FORMATS[dtype]
     # A cast inside the op may round the other way in float32 than in float64.
     flipped = max((_FORMATS[each][0] for each in roundings if each in _FORMATS), default=0)
@@ -103,6 +103,6 @@ def _float_error(actual: Any, expected: Any, dtype: str, roundings: Sequence[str
         finite = size[np.isfinite(size) & (size > 0)]
         typical = np.median(finite) if finite.size else 0
         tolerance = last_place * size + (_ARITHMETIC + flipped) * (size + typical) + max(smallest, 2.0**-126)
-        error = np.nan_to_num(np.abs(actual - expected) / tolerance, nan=np.inf)
-        overflowed = (size > largest) & (actual == np.copysign(np.inf, expected))
+        error = np.nan_to_num(np.abs(actual - expected) / (tolerance + slack), nan=np.inf)
+        overflowed = (size + slack > largest) & (actual == np.copysign(np.inf, expected))
     return np.where((actual == expected) | (np.isnan(actual) & np.isnan(expected)) | overflowed, 0.0, error)

@@ -7,11 +7,15 @@ from importlib import import_module
 from pathlib import Path
 
 from opkiln import _registry
+from opkiln._dtypes import KERNEL_FLOATS
 from opkiln._errors import OpkilnError, UnknownNameError
 from opkiln._op import OpLike
 from opkiln._version import VERSION
 
 _OP_HELP = "a catalogue name, such as rms_norm, or module:function"
+_TARGET_HELP = (
+    "a chip, such as Ascend910B1, or for cpu: x86-64, avx2, avx512 or neon (default: the best that this machine has)"
+)
 
 
 def find_op(name: str) -> OpLike:
@@ -46,7 +50,7 @@ def _days(text: str) -> float:
 
 
 def parser() -> argparse.ArgumentParser:
-    top = argparse.ArgumentParser(prog="opkiln", description="Build, inspect and time fused ops.")
+    top = argparse.ArgumentParser(prog="opkiln", description="Build, inspect, check and time fused ops.")
     top.add_argument("--version", action="version", version=f"opkiln {VERSION}")
     commands = top.add_subparsers(dest="command", required=True)
 
@@ -59,11 +63,17 @@ def parser() -> argparse.ArgumentParser:
     show = command("show", "Print an op's generated source. Needs no compiler.")
     show.add_argument("op", metavar="OP", help=_OP_HELP)
     show.add_argument("--all", action="store_true", help="include the headers and the driver, which all ops share")
-    for each in (build, show):
+    selftest = command("selftest", "Check a backend's kernels against the float64 reference.")
+    selftest.add_argument("ops", nargs="*", metavar="OP", help=f"{_OP_HELP} (default: the whole catalogue)")
+    for each in (build, show, selftest):
         each.add_argument("--backend", metavar="B", help="default: this machine's")
-        each.add_argument(
-            "--target", metavar="T", help="for cpu: x86-64, avx2, avx512 or neon (default: this CPU's best)"
-        )
+        each.add_argument("--target", metavar="T", help=_TARGET_HELP)
+    build.add_argument("--emulate", action="store_true", help="build for the backend's emulator, which runs on the CPU")
+    selftest.add_argument("--emulate", action="store_true", help="run in the backend's emulator, with no device")
+    selftest.add_argument("--dtype", choices=KERNEL_FLOATS, action="append", help="default: all")
+    selftest.add_argument("--case", metavar="NAME", action="append", help="run only this case, such as long-row")
+    selftest.add_argument("--quick", action="store_true", help="only the standard variants, and fewer cases")
+    selftest.add_argument("--json", action="store_true", help="print the report as JSON")
     bench = command("bench", "Time ops against eager torch, torch.compile and a memory copy. Needs torch.")
     bench.add_argument("ops", nargs="*", metavar="OP", help=f"{_OP_HELP} (default: the norms, activations and loss)")
     bench.add_argument(
@@ -71,7 +81,7 @@ def parser() -> argparse.ArgumentParser:
     )
     bench.add_argument(
         "--dtype",
-        choices=["float32", "float16", "bfloat16"],
+        choices=KERNEL_FLOATS,
         action="append",
         help="default: float32 and bfloat16",
     )
@@ -89,12 +99,13 @@ def parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parser().parse_args(arguments)
+    code = None
     try:
-        import_module(f"opkiln._cli.{options.command}").run(options)
+        code = import_module(f"opkiln._cli.{options.command}").run(options)
         sys.stdout.flush()
     except OpkilnError as error:
         print(f"opkiln: error: {error}", file=sys.stderr)
         return 1
     except BrokenPipeError:  # as in `opkiln show rms_norm | head`
         sys.stdout = None
-    return 0
+    return code or 0

@@ -1,0 +1,209 @@
+"""The conformance suite of a backend: made-up calls of each op, against the float64 evaluator."""
+
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from opkiln import _registry
+from opkiln._adapters import Adapter
+from opkiln._builder import NotImplementedBuilder, OpBuilder, get_builder
+from opkiln._errors import CannotBuildError, OpkilnError, OpNotImplementedError, UnknownNameError, suggest
+from opkiln._language.definition import Variant
+from opkiln._op import Op, OpLike
+from opkiln._runtime.dispatch import Dispatcher
+from opkiln._selftest.cases import ALL, Case, cases_for, data_dtype, suits, variants_of
+from opkiln._selftest.memory import Memory
+from opkiln._selftest.report import Failure, OpReport, Report
+from opkiln._selftest.trial import Kernels, Mismatch, Trial
+
+_MOST_BUILDS = 4
+
+
+class _Scope(NamedTuple):
+    dtypes: Sequence[str]
+    cases: Sequence[str]
+    quick: bool
+    progress: Callable[[str], None]
+
+
+class _GuardedDispatcher(Dispatcher):
+    """Its calls with lists allocate their results inside margins."""
+
+    def __init__(self, op: Op, builder: OpBuilder, memory: Memory) -> None:
+        super().__init__(op, builder)
+        self._memory = memory
+
+    def adapter(self, values: Sequence[Any]) -> Adapter:
+        return self._memory.adapter
+
+
+def _in_words(error: Exception) -> str:
+    return str(error) if isinstance(error, OpkilnError | Mismatch) else f"{type(error).__name__}: {error}"
+
+
+def _device_of(builder: OpBuilder) -> tuple[Adapter, str]:
+    if builder.device_type == "cpu":
+        from opkiln._adapters.numpy import NumPyAdapter
+
+        return NumPyAdapter(), "cpu"
+    advice = "To check the kernels with no device, add --emulate."
+    try:
+        builder.import_framework()
+        count = builder.device_count()
+    except OpkilnError as error:
+        raise OpkilnError(f"{error} {advice}") from None
+    if not count:
+        raise OpkilnError(f"this machine has no {builder.backend} device. {advice}")
+    from opkiln._adapters.torch import TorchAdapter
+
+    return TorchAdapter(), f"{builder.device_type}:0"
+
+
+class _OpTest:
+    def __init__(self, op: Op, builder: OpBuilder, adapter: Adapter, device: str, scope: _Scope, command: str) -> None:
+        self._op, self._builder, self._scope, self._command = op, builder, scope, command
+        self._definition = op._definition
+        self._memory = memory = Memory(adapter, device)
+        dispatcher = _GuardedDispatcher(op, builder, memory)
+        signature = self._definition.signature
+        self._kernels = Kernels(
+            device,
+            lambda values: dispatcher.plan(adapter, values),
+            lambda values: signature.apply(lambda *args, **kwargs: dispatcher.call(args, kwargs), values),
+        )
+        self.report = OpReport(op.__name__)
+
+    def run(self) -> None:
+        report, scope = self.report, self._scope
+        variants = variants_of(self._definition, scope.dtypes, scope.quick)
+        scope.progress(f"{report.op}: building")
+        errors = self._build(variants)
+        lacking, unchecked = [], []
+        for number, variant in enumerate(variants):
+            if isinstance(error := errors[variant], OpNotImplementedError):
+                lacking.append(str(error))
+            elif isinstance(error, CannotBuildError):
+                raise error
+            elif error:
+                self._fail(variant, None, "", error)
+            else:
+                named = [case for case in ALL if case.name in scope.cases]
+                unchecked += self._run_variant(variant, named or cases_for(number, len(variants), scope.quick))
+        if report.failures:
+            report.result = "failed"
+        elif len(lacking) == len(variants):
+            report.result, report.reason = "not implemented", next(iter(lacking), "it has no variant of that dtype.")
+        elif not report.cases or (unchecked and not scope.cases):
+            report.result = "inconclusive"
+            report.reason = (
+                f"no made-up arguments gave a finite value to compare for {unchecked[0]}. "
+                "Check the op on data of your own with opkiln.check."
+            )
+        elif lacking:
+            report.reason = f"{len(lacking)} of its {len(variants)} variants did not run: {lacking[0]}"
+
+    def _build(self, variants: Sequence[Variant]) -> dict[Variant, Exception | None]:
+        def failure(variant: Variant | None) -> Exception | None:
+            try:
+                self._builder._library(self._op, variant)
+            except Exception as error:
+                return error
+            return None
+
+        standard = self._definition.standard_variants
+        libraries = {variant: None if variant in standard else variant for variant in variants}
+        distinct = list(dict.fromkeys(libraries.values()))
+        with ThreadPoolExecutor(_MOST_BUILDS) as pool:
+            errors = dict(zip(distinct, pool.map(failure, distinct), strict=True))
+        return {variant: errors[library] for variant, library in libraries.items()}
+
+    def _run_variant(self, variant: Variant, cases: Sequence[Case]) -> list[str]:
+        """Returns the outputs that no case could check."""
+        report, title = self.report, self._definition.describe(variant)
+        trial = Trial(self._definition, variant, self._kernels, self._memory)
+        for case in cases:
+            if suits(case, trial.program, self._kernels.device == "cpu"):
+                self._scope.progress(f"{report.op}: {case.name} ({title})")
+                try:
+                    compared = trial.run(case)
+                except Exception as error:
+                    compared = True
+                    self._fail(variant, case, trial.arguments, error)
+                report.cases += compared
+                report.blank += not compared
+        report.worst = max(report.worst, trial.worst)
+        return [f"{name} ({title})" for name in trial.unchecked]
+
+    def _fail(self, variant: Variant, case: Case | None, arguments: str, error: Exception) -> None:
+        failures, problem = self.report.failures, _in_words(error)
+        if case is None and any(each.problem == problem for each in failures):
+            return  # the standard variants share one build
+        dtype = data_dtype(self._definition, variant)
+        rerun = self._command + (f" --dtype {dtype}" if dtype else "") + (f" --case {case.name}" if case else "")
+        failures.append(
+            Failure(self._definition.describe(variant), case.name if case else "build", arguments, problem, rerun)
+        )
+
+
+def _inner_ops(ops: Sequence[str | OpLike] | Mapping[str, OpLike] | None) -> dict[Op, str]:
+    """Each op that is in any of these, with the name that the command line reaches it by."""
+    if isinstance(ops, Mapping):
+        named = list(ops.items())
+    else:
+        named = [
+            (op, _registry.catalogue_op(op)) if isinstance(op, str) else (f"{op.__module__}:{op.__name__}", op)
+            for op in ops or _registry.names(_registry.OPS)
+        ]
+    inner: dict[Op, str] = {}
+    for name, op in named:
+        for each in op._ops:
+            inner.setdefault(each, name)
+    return inner
+
+
+def run(
+    ops: Sequence[str | OpLike] | Mapping[str, OpLike] | None = None,
+    backend: str | None = None,
+    target: str | None = None,
+    emulate: bool = False,
+    *,
+    dtypes: Sequence[str] = (),
+    cases: Sequence[str] = (),
+    quick: bool = False,
+    progress: Callable[[str], None] | None = None,
+) -> Report:
+    """Check ops, by default the whole catalogue. A wrong name raises; anything else that goes wrong is reported."""
+    known = [case.name for case in ALL]
+    for name in cases:
+        if name not in known:
+            raise UnknownNameError(f"there is no case named {name!r}. {suggest(name, known)}")
+    scope = _Scope(dtypes, cases, quick, progress or (lambda text: None))
+    report = Report(_registry.backend_name(backend), emulate)
+    flags = ["--backend", report.backend, *(["--target", target] if target else []), *(["--emulate"] * emulate)]
+    place = None
+    for op, name in _inner_ops(ops).items():
+        try:
+            builder = get_builder(op, report.backend, target, emulate=emulate)
+            if isinstance(builder, NotImplementedBuilder):
+                report.ops.append(OpReport(op.__name__, "not implemented", reason=builder.reason))
+                continue
+        except UnknownNameError:
+            raise
+        except Exception as error:
+            report.ops.append(OpReport(op.__name__, "failed", reason=_in_words(error)))
+            continue
+        try:
+            report.evidence, report.emulated = builder.evidence, builder.emulated
+            place = place or _device_of(builder)
+            report.target = builder.target
+        except Exception as error:
+            report.problem = _in_words(error)
+            break
+        test = _OpTest(op, builder, *place, scope, shlex.join(["opkiln", "selftest", name, *flags]))
+        report.ops.append(test.report)
+        try:
+            test.run()
+        except Exception as error:
+            test.report.result, test.report.reason = "failed", _in_words(error)
+    return report

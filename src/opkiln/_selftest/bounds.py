@@ -1,0 +1,232 @@
+"""Evaluates a graph in float64, with a bound for each element on how far float32 arithmetic may land from it.
+
+The bound follows the data through the graph: it grows where terms cancel, and takes in both sides of a
+comparison that rounding could decide either way. An infinite bound means that nothing can be said.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opkiln._adapters.numpy import NumPyOps
+from opkiln._errors import DataError
+from opkiln._graph.evaluate import Evaluator
+from opkiln._graph.nodes import COMPARISONS, HOST, Node, ancestors
+from opkiln._graph.program import Form, Program
+from opkiln._graph.shapes import Shapes
+
+_LAST_PLACE = 2.0**-23
+_SMALLEST_NORMAL = 2.0**-126  # a chip may flush anything smaller to zero
+_LARGEST = float(np.finfo(np.float32).max)
+# The units in the last place that one operation may cost.
+_COSTS = {"div": 2, "sqrt": 2} | dict.fromkeys(
+    ("rsqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos", "pow"), 4
+)
+_MONOTONIC = frozenset(
+    {"exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sqrt", "rsqrt", "floor", "round", "sign", "to_float"}
+    | {"maximum", "minimum", "amax", "amin"}
+)
+_STEEPEST_SLOPES = {"neg": 1, "abs": 1, "stop_gradient": 1, "expand": 1, "sin": 1, "cos": 1, "erf": 1.13}
+# These first scale their argument by a constant, which rounds it.
+_SCALING = frozenset({"exp", "expm1", "sigmoid", "sin", "cos"})
+
+
+class Bounded(NamedTuple):
+    value: Any
+    radius: Any = np.float64(0)  # broadcasts to the value; for a bool, 1 where it could be either
+
+
+def _distance(first: Any, second: Any) -> Any:
+    distance = np.abs(np.subtract(first, second, dtype=np.float64))
+    if np.isfinite(distance).all():
+        return distance
+    same = (first == second) | (np.isnan(first) & np.isnan(second))
+    return np.where(same, 0, np.where(np.isnan(distance), np.inf, distance))
+
+
+def _is_exact(inputs: Sequence[Bounded]) -> bool:
+    return not any(np.any(each.radius) for each in inputs)
+
+
+def _unknown(inputs: Sequence[Bounded]) -> Any:
+    return reduce(np.logical_or, [np.isinf(each.radius) for each in inputs])
+
+
+def _rounded(value: Any, radius: Any, cost: float, exact_if_it_fits: bool = False) -> Any:
+    """`radius`, after the value has been rounded to float32."""
+    size = np.abs(value)
+    rounding = cost * _LAST_PLACE * size + np.minimum(size, _SMALLEST_NORMAL)
+    if exact_if_it_fits and not np.all(radius):
+        rounding = rounding * ((radius != 0) | (value != value.astype(np.float32)))
+    widened = radius + rounding
+    if not np.max(size + widened, initial=0) <= _LARGEST:
+        widened = np.where(np.isfinite(value), np.where(size + widened <= _LARGEST, widened, np.inf), radius)
+    return widened
+
+
+def _sum_cost(count: int) -> float:
+    """Relative to the sum of the terms' sizes, for any reasonable order of adding them."""
+    return _LAST_PLACE * (2 + math.log2(max(count, 1)) / 2)
+
+
+def _product_radius(op: str, value: Any, a: Bounded, b: Bounded) -> Any:
+    if op == "mul":
+        return np.abs(a.value) * b.radius + (np.abs(b.value) + b.radius) * a.radius
+    if op == "div":
+        return (a.radius + np.abs(value) * b.radius) / np.maximum(np.abs(b.value) - b.radius, 0)
+    steps = [(i, j) for i in (-1, 1) for j in (-1, 1)]
+    corners = [_distance((a.value + i * a.radius) ** (b.value + j * b.radius), value) for i, j in steps]
+    # A chip may compute it as exp(b * log(a)).
+    detour = 2 * _LAST_PLACE * np.nan_to_num(np.abs(value * b.value * np.log(np.abs(a.value))), posinf=0)
+    return np.where((a.radius > 0) & (a.radius >= np.abs(a.value)), np.inf, reduce(np.maximum, corners) + detour)
+
+
+def _arithmetic_radius(op: str, value: Any, a: Bounded, b: Bounded) -> Any:
+    if op in ("add", "sub"):
+        return a.radius + b.radius
+    if op != "pow" and _is_exact((a, b)):
+        return np.float64(0)
+    radius = _product_radius(op, value, a, b)
+    if np.isfinite(radius).all():
+        return radius
+    # Beside an infinity or a NaN, only an operand's sign and whether it is zero decide the result.
+    extreme = ~(np.isfinite(value) & np.isfinite(a.value) & np.isfinite(b.value))
+    doubtful = reduce(np.logical_or, [(each.radius > 0) & (each.radius >= np.abs(each.value)) for each in (a, b)])
+    return np.where(extreme, np.where(doubtful, np.inf, 0), np.where(np.isnan(radius), np.inf, radius))
+
+
+def _comparison_doubt(node: Node, a: Bounded, b: Bounded) -> Any:
+    left, right = node.inputs
+    reach = a.radius + b.radius
+    doubt = (reach > 0) & (np.abs(np.subtract(a.value, b.value, dtype=np.float64)) <= reach) & (left is not right)
+    if right.op in ("amax", "amin") and right.inputs[0] is left and doubt.ndim:
+        # The only element that could be the extreme is the extreme.
+        doubt = doubt & (doubt.sum(-1 if right.shape.rows else None, keepdims=True) > 1)
+    return doubt | _unknown((a, b))
+
+
+class BoundedEvaluator(Evaluator):
+    def __init__(self, program: Program, shapes: Shapes, dtypes: Sequence[str]) -> None:
+        super().__init__(program, shapes, dtypes, NumPyOps(), "float64")
+
+    def bounded(
+        self, outputs: Sequence[tuple[Sequence[Node], Form]], tensors: Mapping[int, Any], scalars: Sequence[float]
+    ) -> list[Bounded]:
+        """A tensor for each output's parts and form. Raises DataError unless every `require` surely holds."""
+        roots = [node for parts, _ in outputs for node in parts]
+        nodes = ancestors(roots)
+        last_use = {source: node for node in nodes for source in node.inputs if source not in roots}
+        absent = [position for position, tensor in tensors.items() if tensor is None]
+        found: dict[Node, Bounded] = {}
+
+        def on_device(node: Node) -> Bounded:
+            value = found[node].value
+            if node.level == HOST and node.kind == "float":
+                return Bounded(value, _rounded(value, np.float64(0), 1, exact_if_it_fits=True))
+            return found[node]
+
+        with np.errstate(all="ignore"):
+            for node in nodes:
+                if node.op == "load":
+                    found[node] = Bounded(self._load(node, tensors[node.attribute[0]]))
+                elif node.op in ("width", "count", "given"):
+                    found[node] = Bounded(np.array(self._shapes.extent(node.op, node.attribute, absent)))
+                elif node.level == HOST:
+                    found[node] = Bounded(self._value(node, [found[each].value for each in node.inputs], scalars))
+                else:
+                    inputs = [on_device(each) for each in node.inputs]
+                    value = self._value(node, [each.value for each in inputs], scalars)
+                    found[node] = Bounded(value, self._radius(node, value, inputs) if inputs else np.float64(0))
+                for source in set(node.inputs):
+                    if last_use.get(source) is node:
+                        del found[source]
+            return [self._stored([on_device(node) for node in parts], form) for parts, form in outputs]
+
+    def _value(self, node: Node, inputs: list[Any], scalars: Sequence[float] = ()) -> Any:
+        return np.asarray(self._compute(node, inputs, scalars))
+
+    def _stored(self, parts: Sequence[Bounded], form: Form) -> Bounded:
+        value = self.assemble([part.value for part in parts], form, parts[0].value.dtype.name)
+        radii = []
+        for part in parts:
+            radius = np.broadcast_to(part.radius, part.value.shape)
+            terms = part.value.size * len(parts) // max(value.size, 1)
+            if terms > 1:  # the gradient of a tensor that is broadcast
+                radius = radius + _sum_cost(terms) * np.nan_to_num(np.abs(part.value), posinf=0)
+            radii.append(radius)
+        return Bounded(value, self.assemble(radii, form, "float64"))
+
+    def _radius(self, node: Node, value: Any, inputs: list[Bounded]) -> Any:
+        if node.op == "where":
+            return self._choice_radius(value, *inputs)
+        if node.op == "require":
+            if np.any(inputs[1].radius):
+                raise DataError(node.attribute)
+            return inputs[0].radius
+        if node.kind == "bool":
+            return np.float64(0) if _is_exact(inputs) else self._doubt(node, inputs).astype(np.float64)
+        radius = self._propagated(node, value, inputs)
+        if any(np.max(each.radius, initial=0) == np.inf for each in inputs) and node.level >= node.inputs[0].level:
+            radius = np.where(_unknown(inputs), np.inf, radius)
+        if node.kind == "float" and node.op in ("add", "sub", "mul", "to_float"):
+            return _rounded(value, radius, 1, exact_if_it_fits=True)
+        return _rounded(value, radius, _COSTS[node.op]) if node.op in _COSTS else radius
+
+    def _propagated(self, node: Node, value: Any, inputs: list[Bounded]) -> Any:
+        """How far the inputs' errors can move the value."""
+        op, first = node.op, inputs[0]
+        if op in _SCALING:
+            inputs = [first := Bounded(first.value, _rounded(first.value, first.radius, 1))]
+        if op == "sum":
+            return self._sum_radius(node, first)
+        if op in ("add", "sub", "mul", "div", "pow"):
+            return _arithmetic_radius(op, value, *inputs)
+        if _is_exact(inputs):
+            return np.float64(0)
+        if op in _STEEPEST_SLOPES:
+            return _STEEPEST_SLOPES[op] * first.radius
+        if op in _MONOTONIC or (op == "cast" and node.inputs[0].kind == "float"):
+            return self._monotonic_radius(node, value, inputs)
+        return np.where(reduce(np.add, [each.radius for each in inputs]) > 0, np.inf, 0)  # integers' bits
+
+    def _monotonic_radius(self, node: Node, value: Any, inputs: list[Bounded]) -> Any:
+        def moved(step: Callable[[Any, Any], Any]) -> Any:
+            return _distance(self._value(node, [step(each.value, each.radius) for each in inputs]), value)
+
+        radius = np.maximum(moved(np.add), moved(np.subtract))
+        if node.op in ("amax", "amin"):
+            radius = np.where(self._summed(node, _unknown(inputs), inputs[0]), np.inf, radius)
+        return radius
+
+    def _summed(self, node: Node, terms: Any, like: Bounded) -> Any:
+        terms = np.broadcast_to(terms, like.value.shape)
+        return terms.sum(-1, keepdims=True) if node.shape.rows and terms.ndim else terms.sum()
+
+    def _sum_radius(self, node: Node, terms: Bounded) -> Any:
+        radius = self._summed(node, terms.radius, terms)
+        if node.kind != "float":
+            return radius
+        size = self._summed(node, np.abs(terms.value), terms)
+        rounding = np.where(size > _LARGEST, np.inf, _sum_cost(terms.value.size // max(size.size, 1)) * size)
+        return radius + np.where(np.isfinite(size), rounding, 0)
+
+    @staticmethod
+    def _choice_radius(value: Any, condition: Bounded, chosen: Bounded, otherwise: Bounded) -> Any:
+        radius = np.where(condition.value, chosen.radius, otherwise.radius)
+        if _is_exact([condition]):
+            return radius
+        either = np.maximum(*[each.radius + _distance(each.value, value) for each in (chosen, otherwise)])
+        return np.where(condition.radius > 0, either, radius)
+
+    def _doubt(self, node: Node, inputs: list[Bounded]) -> Any:
+        if node.op in COMPARISONS:
+            return _comparison_doubt(node, *inputs)
+        doubts = [np.asarray(each.radius > 0) for each in inputs]
+        if node.op not in ("and", "or"):
+            return reduce(np.logical_or, doubts)
+        pairs = list(zip(inputs, doubts, strict=True))
+        possibly = self._value(node, [each.value | doubt for each, doubt in pairs])
+        return possibly != self._value(node, [each.value & ~doubt for each, doubt in pairs])

@@ -1,0 +1,45 @@
+"""The check that a kernel must pass on the user's device before it is trusted there."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opkiln._errors import OpkilnError
+from opkiln._op import Op
+from opkiln._runtime.arguments import Arguments
+from opkiln._runtime.calls import Call
+from opkiln._selftest.cases import Case
+from opkiln._selftest.memory import Memory
+from opkiln._selftest.trial import Kernels, Mismatch, Trial
+
+_CASES = (
+    Case("tail", (3, 67), layout="offset", thorough=True),
+    Case("many-rows", (211, 13), "rows"),
+    Case("long-row", (1, 70_001), "rows", large=True),
+    Case("zeros", (6, 41), values="zeros", scalars="default"),
+    Case("non-finite", (12, 37), values="non-finite", scalars="flipped"),
+    Case("short-list", (70,), items=3),
+)
+
+
+def first_use_failure(
+    op: Op,
+    arguments: Arguments,
+    values: Sequence[Any],
+    plan: Callable[[Sequence[Any]], Call],
+    prepare_list: Callable[[Sequence[Any]], Any],
+) -> str | None:
+    """None if the kernels for this call's variant and device agree with the reference; else what differed.
+
+    They run on made-up data, so `values` are not touched. `plan` gives the kernel's Call for other values,
+    and `prepare_list` makes a whole call with lists.
+    """
+    memory = Memory(arguments.adapter, arguments.device)
+    trial = Trial(arguments.definition, arguments.variant, Kernels(arguments.device, plan, prepare_list), memory)
+    for case in _CASES:
+        try:
+            trial.run(case)
+        except (Mismatch, OpkilnError) as error:
+            return f"in the {case.name} case ({trial.arguments}), {str(error).rstrip('.')}."
+    if trial.unchecked:
+        return f"no made-up arguments gave a finite value for {trial.unchecked[0]}, so it could not be checked."
+    return None
