@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from opkiln.backend import DeviceOpBuilder, Emulator, TileFamily, Toolchain, setting, shipped_emulator
+from opkiln.backend import DeviceOpBuilder, Emulator, TileFamily, Toolchain, VendorOp, setting, shipped_emulator
 
-from . import chips
+from . import cann, chips
+
+if TYPE_CHECKING:
+    from opkiln import Op
+
+_BASE_FORMATS = frozenset({0, 1, 2, 30})  # NCHW, NHWC, ND and NCDHW, whose memory is what the strides say
 
 
 class NPUOpBuilder(DeviceOpBuilder):
@@ -21,8 +28,8 @@ class NPUOpBuilder(DeviceOpBuilder):
     stream_attribute = "npu_stream"
     device_nodes = "davinci[0-9]*"
     example_target = "Ascend910B1"
-    trial_source = ""
-    remedy = "Install the CANN toolkit, and source its set_env.sh."
+    trial_source = cann.TRIAL_SOURCE
+    remedy = cann.REMEDY
 
     @classmethod
     def normal_target(cls, name: str) -> str:
@@ -61,4 +68,26 @@ class NPUOpBuilder(DeviceOpBuilder):
         return Emulator(shipped_emulator("ascend"), cores=chip.cores, flags=flags, orders=2)
 
     def toolchains(self) -> Iterable[Toolchain]:
-        return ()
+        return cann.toolchains(self._architecture)
+
+    @classmethod
+    def versions(cls) -> dict[str, str]:
+        from . import installation
+
+        return installation.versions()
+
+    @classmethod
+    def unreadable(cls, tensor: Any) -> str | None:
+        layout = sys.modules["torch"].ops.npu.get_npu_format.default(tensor)
+        if layout in _BASE_FORMATS:
+            return None
+        return (
+            f"is in one of torch_npu's private formats (number {layout}), which kernels cannot read. "
+            "Convert it with torch_npu.npu_format_cast(tensor, 2)"
+        )
+
+    @classmethod
+    def vendor_op(cls, op: Op) -> VendorOp | None:
+        from . import vendor_ops
+
+        return vendor_ops.for_op(op)
