@@ -11,7 +11,8 @@ enum {
     OKL_OK = 0,
     OKL_NEEDS_WORKSPACE = 1, /* nothing was written; workspace_needed says how much to pass */
     OKL_BAD_CALL = 2,        /* nothing was written; see error */
-    OKL_BAD_DATA = 3         /* a requirement on the values failed; see error */
+    OKL_BAD_DATA = 3,        /* a requirement on the values failed; see error. A device gives NaN instead */
+    OKL_DEVICE_ERROR = 4     /* a launch failed; see error */
 };
 
 /* Calls worker(job) on at most `threads` threads, the caller's among them, and returns when all
@@ -20,11 +21,11 @@ typedef void (*okl_parallel)(void (*worker)(void *), void *job, unsigned threads
 
 typedef struct {
     int64_t size; /* of this struct, which grows only at its end */
-    int64_t device;
+    int64_t device; /* its index. The caller has made it the current one */
     void *stream;
     okl_parallel parallel; /* NULL: use the calling thread alone */
-    int64_t threads;
-    char *workspace;
+    int64_t threads;       /* on a device, how many cores or multiprocessors it has */
+    char *workspace;       /* in the same memory as the buffers */
     int64_t workspace_size;
     int64_t workspace_needed;
     char *error;
@@ -33,7 +34,7 @@ typedef struct {
 
 /* A call has one item for each entry of its lists. An item is these words, in order:
  *   its layout;
- *   the address of each buffer, where NULL skips a saved value or a gradient;
+ *   the address of each buffer, where NULL skips a saved value or a gradient, and on a device reads as zeros;
  *   each scalar, as `real` for a float and as `integer` for an int or a flag. */
 typedef union {
     const int64_t *layout;
@@ -59,6 +60,7 @@ typedef struct {
     int64_t sum_pitch;
     int64_t strides[]; /* one for each leading axis */
 } okl_view;
+enum { OKL_VIEW_WORDS = 6 }; /* before the strides */
 
 typedef int32_t okl_function(okl_context *context, int64_t count, const okl_word *items);
 

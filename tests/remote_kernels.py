@@ -13,7 +13,7 @@ import opkiln
 from opkiln._adapters.torch import TorchAdapter
 from opkiln._build.obtain import obtain
 from opkiln._runtime import kernel_call
-from opkiln._runtime.library import BAD_DATA, Launcher, Library
+from opkiln._runtime.library import BAD_DATA, ZEROS, Launcher, Library
 
 _REPLY = struct.Struct("=q256s")
 
@@ -27,7 +27,7 @@ class RemoteLauncher(Launcher):
 
     def __init__(self, server, patch):
         self._server = server
-        self._layouts = [kernel_call._ZEROS]
+        self._layouts = [ZEROS]
         self._storages = []
         make_layout, addresses = kernel_call.make_layout, TorchAdapter().addresses
 
@@ -42,7 +42,7 @@ class RemoteLauncher(Launcher):
         patch.setattr(kernel_call, "make_layout", watched_layout)
         patch.setattr(TorchAdapter, "addresses", watched_addresses)
 
-    def launch(self, call, count, items):
+    def launch(self, function, count, items):
         assert count.value == 1, "lists are not shipped"
         words = struct.unpack(f"={len(items) // 8}q", items)
         sizes = {storage.data_ptr(): storage.nbytes() for storage in self._storages}
@@ -53,7 +53,7 @@ class RemoteLauncher(Launcher):
             inside = ((n, word - start) for n, (start, size) in enumerate(regions) if 0 <= word - start < size)
             return struct.pack("=2q", *next(inside, (-1, word)))
 
-        request = [_counted(name.encode()) for name in call]
+        request = [_counted(name.encode()) for name in function.call]
         request += [struct.pack("=q", len(regions)), *(_counted(ctypes.string_at(*each)) for each in regions)]
         request += [struct.pack("=q", len(words)), *map(relative, words)]
         self._server.stdin.write(b"".join(request))
@@ -89,5 +89,5 @@ class RemoteBuilder(CPUOpBuilder):
     def _library(self, op, variant, verbose=False):
         return variant and _RemoteLibrary(self._recipe(op, variant))
 
-    def _launcher(self, framework, device):
+    def _launcher(self, adapter, device):
         return self._remote

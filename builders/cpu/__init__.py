@@ -19,6 +19,7 @@ from opkiln._runtime.library import Launcher, Library
 from . import targets
 
 if TYPE_CHECKING:
+    from opkiln._adapters import Adapter
     from opkiln._lowering.library import LibrarySource
 
 # Kernels arrive vectorised, so -O1 runs as fast as -O2 and compiles in far less time. Contraction is
@@ -58,7 +59,7 @@ def _compiler(target: str) -> compilers.Compiler:
 
 
 def _build_key(target: str) -> str:
-    generator = templates.generator_digest("vector", Path(__file__).parent)
+    generator = templates.generator_digest(("vector",), (Path(__file__).parent,))
     return key_of(_compiler(target).identity, _flags(target), generator)
 
 
@@ -98,11 +99,17 @@ def _support_function(name: str) -> int | None:
 class CPUOpBuilder(OpBuilder):
     """Its targets are x86-64, avx2, avx512 and neon. The default is the best that this CPU has."""
 
-    backend = "cpu"
+    backend = device_type = "cpu"
+    collective_library = "gloo"
+    run_on_hardware = True
     evidence = (
         "x86-64 and avx2: run on hardware; neon: run in emulation (qemu); "
         "avx512: compiled by gcc and clang, and its 16-lane logic run on an avx2 CPU"
     )
+
+    @classmethod
+    def device_count(cls) -> int:
+        return 1
 
     def _resolve_target(self, requested: str | None) -> str:
         return targets.resolve(requested)
@@ -133,11 +140,10 @@ class CPUOpBuilder(OpBuilder):
             elif not _support:
                 _support.append(Library(recipe, verbose))
 
-    def _launcher(self, framework: str, device: str) -> Launcher:
-        return _launcher(framework)
+    def _launcher(self, adapter: Adapter, device: str) -> Launcher:
+        return _launcher(adapter.name)
 
-    @classmethod
-    def _environment(cls) -> dict[str, str]:
+    def _environment(self) -> dict[str, str]:
         from .launcher import thread_count
 
         lines = {"targets this CPU runs": ", ".join(targets.runnable()) or "none"}

@@ -1,18 +1,13 @@
 """Spells a routine's instructions in the C of templates/vector."""
 
-import math
-import re
 from typing import NamedTuple
 
 from opkiln._dtypes import INTEGER_RANGES, KERNEL_FLOATS, SIZES
 from opkiln._graph.nodes import COMPARISONS, ELEMENT, HOST, UNIFORM
+from opkiln._lowering.c_text import HOST_TYPES, INFIX, host_expression, identifier, literal, word_member
 from opkiln._lowering.instructions import Instruction
 from opkiln._lowering.schedule import Kernel, Loop, Operand, Routine, Store
 
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "/", "and": "&", "or": "|", "xor": "^"}
-_INFIX |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "shift_left": "<<", "shift_right": ">>"}
-_HOST_TYPES = {"f64": "double", "i64": "int64_t", "bool": "int"}
-_HOST_HELPERS = frozenset({"maximum", "minimum", "abs", "sign", "round", "rsqrt", "sigmoid"})
 _IDENTITIES = {
     "f32": {"sum": "0", "amax": "-OKL_INFINITY", "amin": "OKL_INFINITY"},
     "i64": {"sum": "0", "amax": "INT64_MIN", "amin": "INT64_MAX"},
@@ -32,21 +27,8 @@ class Vector(NamedTuple):
     is_tail: bool = False  # only the first `left` lanes lie inside the row
 
 
-def _literal(value: str | int) -> str:
-    if isinstance(value, int):
-        return "INT64_MIN" if value == INTEGER_RANGES["int64"][0] else str(value)
-    number = float(value)
-    if math.isfinite(number):
-        return value
-    return "OKL_NAN" if math.isnan(number) else "OKL_INFINITY" if number > 0 else "-OKL_INFINITY"
-
-
 def _cost(loop: Loop) -> int:
     return sum(_COSTS.get(each.op, 1) for each in loop.body) + 3 * len(loop.stores)
-
-
-def _word(instruction: Instruction) -> str:
-    return "real" if instruction.type in ("f32", "f64") else "integer"
 
 
 class VectorC:
@@ -66,13 +48,13 @@ class VectorC:
         return tuple(Vector(suffix, f"(j + {n} * OKL_LANES)" if n else "j") for n, suffix in enumerate(suffixes))
 
     def type(self, instruction: Instruction) -> str:
-        return _HOST_TYPES[instruction.type] if instruction.level == HOST else f"okl_{instruction.type}"
+        return HOST_TYPES[instruction.type] if instruction.level == HOST else f"okl_{instruction.type}"
 
     def name(self, instruction: Instruction, vector: Vector) -> str:
         return instruction.name + vector.suffix * (instruction.level == ELEMENT)
 
     def pointer(self, operand: int) -> str:
-        name = re.sub(r"[^A-Za-z0-9]+", "_", self._routine.operands[operand].buffer.name)
+        name = identifier(self._routine.operands[operand].buffer.name)
         return f"p{operand}_{name}"
 
     def is_optional(self, operand: int) -> bool:
@@ -81,19 +63,16 @@ class VectorC:
     def expression(self, instruction: Instruction, vector: Vector) -> str:
         op, type, attribute = instruction.op, instruction.type, instruction.attribute
         names = [self.name(source, vector) for source in instruction.inputs]
-        on_host = instruction.level == HOST
-        if op in _INFIX:
-            text = f"{names[0]} {_INFIX[op]} {names[1]}"
-            too_wide = op in COMPARISONS and not on_host and instruction.inputs[0].type == "i64"
+        if instruction.level == HOST:
+            return host_expression(instruction, names, "block->")
+        if op in INFIX:
+            text = f"{names[0]} {INFIX[op]} {names[1]}"
+            too_wide = op in COMPARISONS and instruction.inputs[0].type == "i64"
             return f"okl_convert({text}, bool)" if too_wide else text
-        if op == "neg":
-            return f"-{names[0]}"
-        if op == "not":
-            return f"{'!' if on_host and type == 'bool' else '~'}{names[0]}"
-        if on_host:
-            return self._host_expression(instruction, names)
+        if op in ("neg", "not"):
+            return f"{'-' if op == 'neg' else '~'}{names[0]}"
         if instruction.is_total:
-            total = f"block->totals[{self._routine.totals.index(instruction)}].{_word(instruction)}"
+            total = f"block->totals[{self._routine.totals.index(instruction)}].{word_member(instruction)}"
             return f"okl_splat_{type}({total})"
         match op:
             case "load":
@@ -105,29 +84,13 @@ class VectorC:
             case "narrow":
                 return f"okl_from_{attribute}(okl_to_{attribute}({names[0]}))"
             case "saturate":
-                low, high = map(_literal, INTEGER_RANGES[attribute])
+                low, high = map(literal, INTEGER_RANGES[attribute])
                 return f"okl_saturate_{type}({names[0]}, {low}, {high})"
             case "fma":
                 return f"okl_fma({', '.join(names)})"
             case "require":
                 return names[0]  # the template reports a failure, and the call raises
         return f"okl_{op}_{type}({', '.join(names)})"
-
-    def _host_expression(self, instruction: Instruction, names: list[str]) -> str:
-        match instruction.op:
-            case "const":
-                return _literal(instruction.attribute)
-            case "scalar":
-                word = f"block->scalars[{instruction.attribute}].{_word(instruction)}"
-                return f"{word} != 0" if instruction.type == "bool" else word
-            case "extent":
-                return f"block->extents[{instruction.attribute}]"
-            case "to_float":
-                return f"(double){names[0]}"
-            case "where":
-                return "{} ? {} : {}".format(*names)
-        prefix = "okl_host_" if instruction.op in _HOST_HELPERS else "__builtin_"
-        return f"{prefix}{instruction.op}({', '.join(names)})"
 
     def _places(self, number: int, size: int, vector: Vector) -> list[tuple[str, str]]:
         """The address and the tail's lane count of each vector in memory that holds these columns."""
@@ -209,7 +172,7 @@ class VectorC:
     def running(self, reduction: Instruction) -> str:
         """Where a reduction's value so far is held."""
         if reduction.is_total:
-            return f"block->partials[{self._routine.totals.index(reduction)}].{_word(reduction)}"
+            return f"block->partials[{self._routine.totals.index(reduction)}].{word_member(reduction)}"
         return f"{reduction.name}_so_far"
 
     def fold(self, reduction: Instruction, vectors: tuple[Vector, ...]) -> str:

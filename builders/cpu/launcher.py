@@ -13,7 +13,7 @@ import numpy as np
 
 from opkiln import _machine, _settings
 from opkiln._errors import DataError, OpkilnError
-from opkiln._runtime.library import BAD_DATA, NEEDS_WORKSPACE, Context, Launcher
+from opkiln._runtime.library import BAD_DATA, NEEDS_WORKSPACE, Context, Function, Launcher
 
 _KEPT_WORKSPACE = 32 << 20  # a larger one is freed after its call
 _ERROR_SIZE = 512
@@ -71,7 +71,7 @@ class CPULauncher(Launcher):
     def _forget_threads(self) -> None:
         self._local = threading.local()
 
-    def launch(self, call: Any, count: Any, items: Any) -> None:
+    def launch(self, function: Function, count: Any, items: Any) -> None:
         try:
             state = self._local.state
         except AttributeError:
@@ -79,12 +79,12 @@ class CPULauncher(Launcher):
                 (self._under_torch and _torch_parallel()) or self._support("okl_pool_parallel")
             )
         state.context.threads = self._thread_count()
-        status = call(state.reference, count, items)
+        status = function.call(state.reference, count, items)
         if not status:
             return
         if status == NEEDS_WORKSPACE:
             state.resize(state.context.workspace_needed)
-            status = call(state.reference, count, items)
+            status = function.call(state.reference, count, items)
             if state.workspace.size > _KEPT_WORKSPACE:
                 state.resize(0)
         if status:

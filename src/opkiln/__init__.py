@@ -11,6 +11,7 @@ from opkiln._errors import (
     BuildError,
     CheckError,
     DataError,
+    DeviceError,
     FallbackError,
     FallbackWarning,
     OpkilnError,
@@ -27,6 +28,7 @@ __all__ = [
     "BuildError",
     "CheckError",
     "DataError",
+    "DeviceError",
     "FallbackError",
     "FallbackWarning",
     "NotImplementedBuilder",
@@ -52,7 +54,7 @@ _LAZY_NAMES = {
     "check": "_check",
     "patch": "_patch",
 }
-_LAZY_MODULES = ("builders", "nn", "ops", "optim")
+_LAZY_MODULES = ("backend", "builders", "nn", "ops", "optim")
 
 if _TYPE_CHECKING:
     from opkiln._builder import NotImplementedBuilder, OpBuilder, get_builder

@@ -19,8 +19,11 @@ from opkiln._op import Op, OpLike
 from opkiln._runtime.library import Library
 
 if TYPE_CHECKING:
+    from opkiln._adapters import Adapter
     from opkiln._lowering.library import LibrarySource
+    from opkiln._runtime.arguments import Arguments
     from opkiln._runtime.library import Launcher
+    from opkiln._runtime.vendor import VendorOp
 
 
 def _resolved(op: str | OpLike) -> OpLike:
@@ -34,7 +37,15 @@ class OpBuilder(ABC):
     """Builds and loads one op for one backend and target. `opkiln.get_builder` picks the subclass."""
 
     backend: str
+    device_type: str  # the framework's name for where its tensors live
     evidence: ClassVar[str] = "untested"
+    run_on_hardware: ClassVar[bool] = (
+        False  # until then, kernels are checked at first use, and a failed build falls back
+    )
+    collective_library: ClassVar[str | None] = None
+    visible_devices_variable: ClassVar[str | None] = None
+    vendor_ops_first: ClassVar[bool] = False
+    emulated = False
 
     def __init__(self, op: str | OpLike, target: str | None = None) -> None:
         self.op = _resolved(op)
@@ -68,11 +79,12 @@ class OpBuilder(ABC):
 
     def render(self) -> dict[str, str]:
         """The source of the standard variants, by file name. Needs no compiler and no device."""
+        builder = self._deviceless()
         files: dict[str, str] = {}
         for number, op in enumerate(self.op._ops):
             prefix = f"{op.__name__}/" if number else ""
             source = _lowered(op._definition, op._definition.standard_variants)
-            files |= {prefix + name: text for name, text in self._render(source).items()}
+            files |= {prefix + name: text for name, text in builder._render(source).items()}
         return files
 
     def build(self, verbose: bool = False) -> Path:
@@ -86,6 +98,30 @@ class OpBuilder(ABC):
             self._library(op, None, verbose)
         return self.op._pinned(self)
 
+    @classmethod
+    def device_count(cls) -> int:
+        """How many of the backend's devices this process can see. It opens none."""
+        return 0
+
+    @classmethod
+    def import_framework(cls) -> Any:
+        """Import what makes the backend's tensors, or raise with the reason and the fix."""
+        return None
+
+    def lacks(self) -> str | None:
+        """Why this backend has no kernel for the op, or for the target, if it has none."""
+        return None
+
+    @classmethod
+    def vendor_op(cls, op: Op) -> VendorOp | None:
+        """The vendor's own fused op with the same meaning. Only a call on one of the backend's devices asks."""
+        return None
+
+    @classmethod
+    def unreadable(cls, tensor: Any) -> str | None:
+        """Why a tensor's memory is not what its strides say, as words that follow its name. Asked at every call."""
+        return None
+
     def _is_cached(self) -> bool:
         found = [look_up(self._recipe(op)) for op in self.op._ops]
         return all(isinstance(each, cache.Entry) for each in found)
@@ -96,7 +132,7 @@ class OpBuilder(ABC):
         standard = variant is None or variant in definition.standard_variants
         variants = [variant] if variant and not standard else definition.standard_variants
         contents = [(definition.program(each.structure).digest, definition.describe(each)) for each in variants]
-        target = self.target
+        target = self._library_target
         return Recipe(
             definition.name if standard else f"{definition.name}({contents[0][1]})",
             self.backend,
@@ -110,7 +146,7 @@ class OpBuilder(ABC):
         return op._libraries.get(self._library_key(op, variant))
 
     def _library_key(self, op: Op, variant: Variant | None) -> tuple[str, str, Variant | None]:
-        return self.backend, self.target, None if variant in op._definition.standard_variants else variant
+        return self.backend, self._library_target, None if variant in op._definition.standard_variants else variant
 
     def _library(self, op: Op, variant: Variant | None, verbose: bool = False) -> Library:
         if (library := self._loaded(op, variant)) is None:
@@ -120,15 +156,43 @@ class OpBuilder(ABC):
             op._dispatcher.forget_fallbacks()
         return library
 
-    # What a backend supplies.
+    def _or_not_implemented(self) -> OpBuilder:
+        reason = self._cannot_express()
+        return NotImplementedBuilder(self.op, self.backend, reason) if reason else self
 
-    @classmethod
-    def _lacks(cls, op: OpLike) -> str | None:
-        """Why this backend has no kernel for the op, if it has none."""
-        return None
+    # What the CPU's builder and DeviceOpBuilder supply.
 
-    @classmethod
-    def _environment(cls) -> dict[str, str]:
+    @property
+    def _library_target(self) -> str:
+        return self.target
+
+    def _target_is_known(self) -> bool:
+        """Whether `target` opens no device."""
+        return True
+
+    def _deviceless(self) -> OpBuilder:
+        """This builder, or one for a typical target if its own would have to come from a device."""
+        return self
+
+    def _for_device(self, device: str) -> OpBuilder:
+        """This builder, or one whose target suits the device."""
+        return self
+
+    def _cannot_express(self) -> str | None:
+        return self.lacks()
+
+    def _distrust(self, op: Op, library: Library, arguments: Arguments, values: Sequence[Any]) -> tuple[str, bool]:
+        """Why the library's kernel may not be used, if it may not, and whether that will stay so."""
+        return "", False
+
+    def _what_to_send(self) -> str:
+        return (
+            f"The {self.backend} backend has never run on hardware, so please send this message to its maintainers, "
+            "with any log that it names, and the output of `opkiln report` and of "
+            f"`opkiln selftest --backend {self.backend} --json`."
+        )
+
+    def _environment(self) -> dict[str, str]:
         """The backend's lines in the report."""
         return {}
 
@@ -151,7 +215,7 @@ class OpBuilder(ABC):
         """Raise BuildError unless this machine can run the target's code."""
 
     @abstractmethod
-    def _launcher(self, framework: str, device: str) -> Launcher: ...
+    def _launcher(self, adapter: Adapter, device: str) -> Launcher: ...
 
     def _build_support(self, verbose: bool, load: bool) -> None:  # noqa: B027
         """Build whatever else a call will need, so that it never has to compile."""
@@ -168,7 +232,7 @@ class NotImplementedBuilder(OpBuilder):
 
     def __init__(self, op: str | OpLike, backend: str, reason: str) -> None:
         super().__init__(op)
-        self.backend = backend
+        self.backend = self.device_type = backend
         self._why = reason
 
     def __repr__(self) -> str:
@@ -197,15 +261,21 @@ class NotImplementedBuilder(OpBuilder):
         return "none"
 
 
-def get_builder(op: str | OpLike, backend: str | None = None, target: str | None = None) -> OpBuilder:
-    """The builder of an op, given itself or by catalogue name. The defaults are this machine's."""
-    return builder_for(_resolved(op), _registry.backend_name(backend), target)
+def get_builder(
+    op: str | OpLike, backend: str | None = None, target: str | None = None, *, emulate: bool = False
+) -> OpBuilder:
+    """The builder of an op, given itself or by catalogue name. The defaults are this machine's.
+
+    With `emulate`, a device's kernels are compiled for its emulator, and take host tensors.
+    """
+    return builder_for(_resolved(op), _registry.backend_name(backend), target, emulate)
 
 
-def builder_for(op: OpLike, backend: str, target: str | None = None) -> OpBuilder:
-    builder_class: type[OpBuilder] | None = _registry.load(_registry.BACKENDS, backend)
+def builder_for(op: OpLike, backend: str, target: str | None = None, emulate: bool = False) -> OpBuilder:
+    builder_class = _registry.load(_registry.BACKENDS, backend)
     if builder_class is None:
         return NotImplementedBuilder(op, backend, f"no {backend} backend is installed")
-    if reason := builder_class._lacks(op):
-        return NotImplementedBuilder(op, backend, reason)
-    return builder_class(op, target)
+    if emulate and not hasattr(builder_class, "emulator"):
+        raise ArgumentError(f"the {backend} backend has no emulator. Name a device's backend, such as npu.")
+    builder: OpBuilder = builder_class(op, target, emulate=True) if emulate else builder_class(op, target)
+    return builder._or_not_implemented()

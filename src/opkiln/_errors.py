@@ -39,6 +39,10 @@ class CannotBuildError(BuildError):
     """No build was tried: there is no toolchain, or compiling is switched off."""
 
 
+class DeviceError(OpkilnError, RuntimeError):
+    """A kernel could not be launched on its device, or an emulator caught it breaking a rule."""
+
+
 class FallbackError(OpkilnError, RuntimeError):
     """A call has no kernel, and may not fall back to plain framework ops."""
 

@@ -1,6 +1,7 @@
 """`reference` and `explain`: what an op would compute, and how."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from opkiln import _settings
@@ -28,22 +29,33 @@ def reference(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return tuple(outputs) if program.returns_tuple or count > 1 else outputs[0]
 
 
-def _route(op: Op, arguments: Arguments) -> str:
+def _route(op: Op, arguments: Arguments, values: Sequence[Any]) -> str:
     if arguments.is_empty:
         return "nothing to launch, as the tensors are empty."
     if arguments.device == "meta":
         return "shapes only, as the tensors are on the meta device."
-    builder = op._dispatcher.route(arguments)
-    if isinstance(builder, str):
-        return _fallback(builder)
+    vendor, comes_first = op._dispatcher.router.vendor_for(arguments) or (None, False)
+    if vendor and not vendor.accepts(dict(zip(op._definition.signature.names, values, strict=True))):
+        vendor = None
+    if vendor and comes_first:
+        return f"the vendor's {vendor.name}, which comes first unless OPKILN_PREFER_GENERATED=1 is set."
     try:
-        builder._check_runnable()
-        kernel = f"a fused {builder.backend} kernel ({builder.target})"
-        if library := builder._loaded(op, arguments.variant):
-            return f"{kernel}, loaded from {library.entry.library}"
-        found = look_up(builder._recipe(op, arguments.variant))
+        return _kernel(op, arguments)
     except (CannotBuildError, OpNotImplementedError) as error:
-        return _fallback(str(error))
+        return f"the vendor's {vendor.name}, because {error}" if vendor else _fallback(str(error))
+
+
+def _kernel(op: Op, arguments: Arguments) -> str:
+    builder = op._dispatcher.router.builder(arguments)
+    if isinstance(builder, str):
+        raise CannotBuildError(builder)
+    builder._check_runnable()
+    kernel = f"a fused {builder.backend} kernel ({builder.target})"
+    if not builder.run_on_hardware:
+        kernel += " that must pass a check at its first use"
+    if library := builder._loaded(op, arguments.variant):
+        return f"{kernel}, loaded from {library.entry.library}"
+    found = look_up(builder._recipe(op, arguments.variant))
     if isinstance(found, cache.Entry):
         return f"{kernel}, cached in {found.library}"
     standard = arguments.variant in op._definition.standard_variants
@@ -59,15 +71,18 @@ def _fallback(reason: str) -> str:
 def explain(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     routes: dict[Any, str] = {}
     counts: Counter[str] = Counter()
-    for arguments, _ in op._dispatcher.checked(op._dispatcher.bound(args, kwargs)):
+    for arguments, values in op._dispatcher.checked(op._dispatcher.bound(args, kwargs)):
         key = (
             arguments.variant,
             arguments.device,
             arguments.is_empty,
+            op._dispatcher.router.vendor_for(arguments) and id(values),  # it may take some items only
             *(i.plain_only for i in arguments.infos),
         )
         if key not in routes:
-            routes[key] = f"{op.__name__}({op._definition.describe(arguments.variant)}): {_route(op, arguments)}"
+            routes[key] = (
+                f"{op.__name__}({op._definition.describe(arguments.variant)}): {_route(op, arguments, values)}"
+            )
         counts[routes[key]] += 1
     lines = [line if counts.total() == 1 else f"{count} x {line}" for line, count in counts.items()]
     return "\n".join(lines) or f"{op.__name__}: nothing to launch, as the lists are empty."

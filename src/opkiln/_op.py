@@ -61,7 +61,7 @@ class OpLike(ABC):
 
         def through_builder(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if op._definition not in dispatchers:
-                dispatchers[op._definition] = Dispatcher(op, builder)
+                dispatchers[op._definition] = Dispatcher(op, builder, checks_first_use=True)
             return dispatchers[op._definition].call(args, kwargs)
 
         @functools.wraps(self, updated=())
@@ -104,7 +104,7 @@ class Op(OpLike):
     def _define(self, definition: Definition) -> None:
         self._definition = definition
         self._libraries: dict[tuple[Any, ...], Library] = {}
-        self._dispatcher = Dispatcher(self)
+        self._dispatcher = Dispatcher(self, checks_first_use=True)
         self._token = os.urandom(8).hex()
         ops_by_token[self._token] = self
 

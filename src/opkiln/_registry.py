@@ -1,5 +1,8 @@
 """Finds ops, backends and framework adapters by entry point: opkiln's own like anyone else's."""
 
+import contextlib
+import sys
+from collections.abc import Iterator
 from functools import cache
 from importlib import metadata
 from typing import Any
@@ -50,11 +53,38 @@ def catalogue_op(name: str) -> Any:
     return op
 
 
+def _backends() -> Iterator[tuple[str, Any]]:
+    for name in names(BACKENDS):
+        with contextlib.suppress(Exception):  # the report tells of a broken plug-in
+            backend = load(BACKENDS, name)
+            yield name, backend
+
+
+@cache
+def _detected() -> str:
+    """The first backend that has a device. None is opened."""
+    for name, backend in _backends():
+        with contextlib.suppress(Exception):
+            if backend.device_type != "cpu" and backend.device_count():
+                return name
+    return "cpu"
+
+
+def backend_for_device(device: str) -> str:
+    """The backend for tensors on a device such as "npu:1", whatever the default is."""
+    kind = device.partition(":")[0]
+    if kind == "cuda" and getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None):
+        return "rocm"
+    if kind in _CHIPS or kind == "meta":
+        return kind
+    return next((name for name, backend in _backends() if getattr(backend, "device_type", None) == kind), kind)
+
+
 def backend_name(given: str | None) -> str:
     """The usual spelling of a backend's name; for None, this machine's default."""
     variable = None
     if given is None:
-        variable, given = _settings.backend() or (None, "cpu")
+        variable, given = _settings.backend() or (None, _detected())
     name = _ALIASES.get(given.lower(), given.lower())
     if name in _CHIPS or name in names(BACKENDS):
         return name

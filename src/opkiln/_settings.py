@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+from itertools import takewhile
 from pathlib import Path
 
 from opkiln._errors import SettingError
@@ -15,20 +16,41 @@ KNOWN = (
     "OPKILN_JIT",
     "OPKILN_FALLBACK",
     "OPKILN_VERBOSE",
+    "OPKILN_PREFER_GENERATED",
+    "OPKILN_NPU_TARGET",
+    "OPKILN_MLU_TARGET",
     "CC",
+    "CXX",
     "MAX_JOBS",
     "OMP_NUM_THREADS",
+    "CUDA_HOME",
+    "CUDA_PATH",
+    "CUDAHOSTCXX",
+    "TORCH_CUDA_ARCH_LIST",
+    "CUDA_VISIBLE_DEVICES",
+    "ROCM_PATH",
+    "PYTORCH_ROCM_ARCH",
+    "HIP_VISIBLE_DEVICES",
+    "ONEAPI_ROOT",
+    "ZE_AFFINITY_MASK",
+    "ASCEND_HOME_PATH",
+    "ASCEND_RT_VISIBLE_DEVICES",
+    "SDAA_HOME",
+    "SDAA_VISIBLE_DEVICES",
+    "NEUWARE_HOME",
+    "MLU_VISIBLE_DEVICES",
 )
 _SWITCH_VALUES = {"1": True, "true": True, "yes": True, "on": True}
 _SWITCH_VALUES |= {"0": False, "false": False, "no": False, "off": False}
 
 
-def _text(name: str) -> str | None:
+def setting(name: str) -> str | None:
+    """An environment variable's value; None if it is unset or blank."""
     return os.environ.get(name, "").strip() or None
 
 
 def _switch(name: str, default: bool) -> bool:
-    text = _text(name)
+    text = setting(name)
     if text is None:
         return default
     if text.lower() not in _SWITCH_VALUES:
@@ -52,34 +74,54 @@ def fallback_allowed() -> bool:
     return _switch("OPKILN_FALLBACK", True)
 
 
+def prefer_generated() -> bool:
+    return _switch("OPKILN_PREFER_GENERATED", False)
+
+
+def visible_devices(name: str | None) -> int | None:
+    """How many devices a visible-devices variable lists. The list ends at a negative entry."""
+    if name is None or name not in os.environ:
+        return None
+    entries = (entry.strip() for entry in os.environ[name].split(","))
+    return len(list(takewhile(lambda entry: entry and not entry.startswith("-"), entries)))
+
+
 def verbose() -> bool:
     return _switch("OPKILN_VERBOSE", False)
 
 
 def max_jobs() -> int | None:
-    return _count("MAX_JOBS", _text("MAX_JOBS"))
+    return _count("MAX_JOBS", setting("MAX_JOBS"))
 
 
 def omp_threads() -> int | None:
-    text = _text("OMP_NUM_THREADS")
+    text = setting("OMP_NUM_THREADS")
     # OpenMP allows one count per nesting level; the outermost is ours.
     return _count("OMP_NUM_THREADS", text and text.split(",")[0].strip())
 
 
 def cpu_target() -> str | None:
-    return _text("OPKILN_CPU_TARGET")
+    return setting("OPKILN_CPU_TARGET")
 
 
 def backend() -> tuple[str, str] | None:
     """The variable that names the default backend, and its value."""
     for name in ("OPKILN_BACKEND", "DS_ACCELERATOR"):
-        if text := _text(name):
+        if text := setting(name):
             return name, text
     return None
 
 
 def c_compiler() -> list[str] | None:
-    text = _text("CC")
+    return command("CC")
+
+
+def cxx_compiler() -> list[str] | None:
+    return command("CXX")
+
+
+def command(name: str) -> list[str] | None:
+    text = setting(name)
     if text is None:
         return None
     if Path(text).is_file():  # a path with spaces, given without quotes
@@ -87,11 +129,11 @@ def c_compiler() -> list[str] | None:
     try:
         return shlex.split(text)
     except ValueError as error:
-        raise SettingError(f"CC={text!r} is not a command ({error}). Mend it, or unset it.") from None
+        raise SettingError(f"{name}={text!r} is not a command ({error}). Mend it, or unset it.") from None
 
 
 def cache_dir() -> Path | None:
-    text = _text("OPKILN_CACHE_DIR")
+    text = setting("OPKILN_CACHE_DIR")
     try:
         return Path(text).expanduser().absolute() if text else None
     except RuntimeError:
@@ -99,7 +141,7 @@ def cache_dir() -> Path | None:
 
 
 def user_cache_home() -> Path | None:
-    if (text := _text("XDG_CACHE_HOME")) and Path(text).is_absolute():
+    if (text := setting("XDG_CACHE_HOME")) and Path(text).is_absolute():
         return Path(text)
     try:
         home = Path.home()

@@ -32,9 +32,12 @@ def __getattr__(name: str) -> _OpLike:
 
     from opkiln._builder import get_builder
 
+    builder = get_builder(op)
     # Without a kernel the op still works, and its first call says why it falls back.
-    with _contextlib.suppress(_errors.CannotBuildError, _errors.OpNotImplementedError):
-        get_builder(op).load()
+    tolerated = _errors.CannotBuildError if builder.run_on_hardware else _errors.BuildError
+    if builder._target_is_known():
+        with _contextlib.suppress(tolerated, _errors.OpNotImplementedError):
+            builder.load()
     globals()[name] = op
     return op
 

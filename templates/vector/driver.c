@@ -37,7 +37,7 @@ typedef struct {
 } job;
 
 static const okl_view *view_of(const okl_routine *routine, const int64_t *layout, int operand) {
-    int64_t rank = layout[1], words = sizeof(okl_view) / 8 + rank;
+    int64_t rank = layout[1], words = OKL_VIEW_WORDS + rank;
     return (const okl_view *)(layout + 2 + rank + routine->extent_count + operand * words);
 }
 

@@ -35,6 +35,9 @@ class Adapter(ABC):
     @abstractmethod
     def describe(self, tensor: Any, label: str) -> TensorInfo: ...
 
+    def device(self, tensor: Any) -> str:
+        return "cpu"
+
     @abstractmethod
     def fingerprint(self, values: Sequence[Any]) -> Hashable:
         """Equal for calls that can share a plan, and None for one whose plan must not be kept.
@@ -80,6 +83,14 @@ class Adapter(ABC):
     @abstractmethod
     def to_numpy(self, tensor: Any) -> Any:
         """The values, with floats as float64."""
+
+    @abstractmethod
+    def from_numpy(self, values: Any, dtype: str, device: str) -> Any:
+        """A new contiguous tensor. Floats are rounded on the host."""
+
+    @abstractmethod
+    def view(self, flat: Any, sizes: Sequence[int], strides: Sequence[int], offset: int) -> Any:
+        """A view of a contiguous tensor with one axis. `strides` and `offset` count elements."""
 
     def differentiable(self, call: Call) -> Callable[[Sequence[Any]], Any]:
         """Like `call.run`, and recorded by the framework's autograd."""

@@ -34,10 +34,8 @@ def _round_to_bfloat16(value: Any) -> Any:
 def _dtype(name: str) -> Any:
     if name != "bfloat16":
         return np.dtype(name)
-    try:
-        from ml_dtypes import bfloat16
-    except ImportError:
-        raise ArgumentError("a result is bfloat16, which NumPy lacks. Run `pip install ml_dtypes`.") from None
+    from ml_dtypes import bfloat16
+
     return np.dtype(bfloat16)
 
 
@@ -110,3 +108,9 @@ class NumPyAdapter(Adapter):
 
     def to_numpy(self, tensor: Any) -> Any:
         return np.asarray(tensor, None if tensor.dtype.kind in "iub" else np.float64)
+
+    def from_numpy(self, values: Any, dtype: str, device: str) -> Any:
+        return NumPyOps().fresh(values, dtype)
+
+    def view(self, flat: Any, sizes: Sequence[int], strides: Sequence[int], offset: int) -> Any:
+        return np.lib.stride_tricks.as_strided(flat[offset:], sizes, [stride * flat.itemsize for stride in strides])

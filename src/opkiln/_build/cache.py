@@ -26,9 +26,7 @@ class Entry(NamedTuple):
 
 
 def _checksum(manifest: dict[str, Any]) -> str:
-    return key_of(
-        json.dumps({name: manifest[name] for name in manifest if name != "checksum"}, sort_keys=True)
-    )
+    return key_of(json.dumps({name: manifest[name] for name in manifest if name != "checksum"}, sort_keys=True))
 
 
 def read(folder: Path) -> Entry | None:
@@ -130,6 +128,8 @@ def prune(unused_seconds: float) -> int:
             op_folder.rmdir()
     abandoned = [each for each in _children(root / "building") if now - last_used(each) > _ABANDONED_AFTER]
     abandoned += [each for each in _children(root / "locks") if now - last_used(each) > _ABANDONED_AFTER]
-    for leftover in abandoned + _children(root / "failed") + _children(root / "compilers"):
+    for leftover in abandoned + [
+        each for name in ("failed", "compilers", "verdicts") for each in _children(root / name)
+    ]:
         folders.discard(leftover)
     return removed

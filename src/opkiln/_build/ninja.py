@@ -53,13 +53,14 @@ def script(plan: BuildPlan) -> str:
 def run(plan: BuildPlan, folder: Path) -> tuple[bool, str]:
     """Build in `folder`. Returns whether that worked, and all that was printed."""
     for name, text in {**plan.files, "build.ninja": script(plan)}.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8", errors="surrogateescape")
     scratch = folder / "scratch"
     scratch.mkdir()
     process = subprocess.Popen(
         [executable(), "-j", str(jobs())],
         cwd=folder,
-        env={**_settings.tool_environment(plan.tool_folder, scratch), "NINJA_STATUS": "[%f/%t] "},
+        env={**_settings.tool_environment(plan.tool_folder, scratch), **plan.environment, "NINJA_STATUS": "[%f/%t] "},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from opkiln import _settings
-from opkiln._build import cache, compilers, folders
+from opkiln._build import cache, folders, trials
 from opkiln._build.plan import Recipe
 from opkiln._errors import BuildError, CannotBuildError, SettingError
 
@@ -66,19 +66,15 @@ def _build(recipe: Recipe, build_key: str, verbose: bool) -> cache.Entry:
     plan = recipe.plan()
     with folders.private_folder() as folder:
         if verbose:
-            _settings.announce(
-                "\n  ".join([f"building {recipe.title}", *(" ".join(s.command) for s in plan.steps)])
-            )
+            _settings.announce("\n  ".join([f"building {recipe.title}", *(" ".join(s.command) for s in plan.steps)]))
         succeeded, output = ninja.run(plan, folder)
         if not succeeded:
             problem = f"{recipe.title} failed to build: {ninja.first_diagnostic(output)}"
             if ninja.ran_out_of_space(output):
                 raise BuildError(f"{problem}\nThere was no room to write. {_space_advice()}")
-            compilers.forget_trials()
+            trials.forget()
             (folder / plan.steps[-1].output).unlink(missing_ok=True)
-            raise BuildError(
-                f"{problem}\nThe log is {_keep_failure(folder, recipe, output)}, beside the sources."
-            )
+            raise BuildError(f"{problem}\nThe log is {_keep_failure(folder, recipe, output)}, beside the sources.")
         entry = cache.publish(folder, recipe, build_key, plan)
     if verbose or not recipe.quiet:
         _settings.announce(f"built {recipe.title} in {time.monotonic() - started:.2f} s")

@@ -1,7 +1,7 @@
 """What a library is made from. The same plan serves an import, `opkiln build` and the report."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ class BuildPlan(NamedTuple):
     steps: list[Step]  # the last one makes the library
     exports: dict[str, Any]  # how to call it; stored in the manifest
     tool_folder: Path
+    environment: Mapping[str, str] = {}  # for the commands, beside the usual
 
 
 class Recipe(NamedTuple):

@@ -1,5 +1,6 @@
 """Reads and renders the files of opkiln.templates."""
 
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,9 +20,17 @@ def _root() -> Path:
     return Path(import_module("opkiln.templates").__path__[0])
 
 
+def path(name: str) -> Path:
+    return _root() / name
+
+
 @cache
 def text(name: str) -> str:
-    return (_root() / name).read_text(encoding="utf-8")
+    return path(name).read_text(encoding="utf-8")
+
+
+def headers(folder: str) -> dict[str, str]:
+    return {file.name: text(f"{folder}/{file.name}") for file in sorted(path(folder).glob("*.h"))}
 
 
 def c_string(value: str) -> str:
@@ -49,9 +58,17 @@ def render(name: str, **context: Any) -> str:
     return _environment().get_template(name).render(**context)
 
 
+def shared_evenly(routines: Sequence[str], count: int) -> list[list[str]]:
+    """The routines, in at most `count` shares of about one size, which can compile side by side."""
+    shares: list[list[str]] = [[] for _ in range(min(count, len(routines)))]
+    for routine in sorted(routines, key=len, reverse=True):
+        min(shares, key=lambda share: sum(map(len, share))).append(routine)
+    return [sorted(share, key=routines.index) for share in shares]
+
+
 @cache
-def generator_digest(family: str, backend_folder: Path) -> str:
+def generator_digest(template_folders: tuple[str, ...], code_folders: tuple[Path, ...]) -> str:
     """Changes whenever the source generated for an op might: with the templates, or the code behind them."""
-    folders = (_root(), _root() / family, _CORE / "_graph", _CORE / "_lowering", backend_folder)
+    folders = (_root(), *map(path, template_folders), _CORE / "_graph", _CORE / "_lowering", *code_folders)
     files = [file for folder in folders for file in sorted(folder.iterdir(), key=str)]
     return key_of([file_digest(file) for file in files if file.suffix in (".py", ".c", ".h", ".j2")])

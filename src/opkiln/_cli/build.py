@@ -7,6 +7,8 @@ from opkiln._cli import find_op
 
 
 def run(options: Namespace) -> None:
-    builders = [get_builder(find_op(name), options.backend, options.target) for name in options.ops]
+    builders = [
+        get_builder(find_op(name), options.backend, options.target, emulate=options.emulate) for name in options.ops
+    ]
     for builder in builders:
         print(builder.build(), flush=True)

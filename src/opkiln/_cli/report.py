@@ -23,7 +23,7 @@ def _version(package: str) -> str:
 def _op_state(name: str) -> tuple[bool, str | None]:
     """Whether the op is built, and why it cannot be if it cannot."""
     try:
-        builder = get_builder(name)
+        builder = get_builder(name)._deviceless()
         return (False, reason) if (reason := builder.reason) else (builder._is_cached(), None)
     except Exception as error:  # a broken plug-in is a finding, and must not end the report
         return False, str(error)
@@ -51,7 +51,13 @@ def run(options: Namespace) -> None:
         try:
             backend = _registry.load(_registry.BACKENDS, name)
             assert backend is not None
-            lines = {**backend._environment(), "evidence": backend.evidence}
+            lines = {
+                "devices": str(backend.device_count()),
+                **backend(_registry.names(_registry.OPS)[0])._environment(),
+                "collectives": backend.collective_library or "none",
+                "visible devices": backend.visible_devices_variable or "all",
+                "evidence": backend.evidence,
+            }
         except Exception as error:
             lines = {"problem": str(error)}
         _section(f"backend {name}", lines)

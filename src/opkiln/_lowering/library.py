@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from opkiln._dtypes import SIZES
 from opkiln._graph import autodiff
 from opkiln._graph.buffers import Direction
 from opkiln._language.definition import Definition, Variant
@@ -20,6 +21,14 @@ class LibrarySource(NamedTuple):
     manifest: dict[str, Any]
 
 
+def _describe_operand(routine: Routine, number: int) -> list[int]:
+    """Its buffer, element size and lanes; whether the caller has filled it, and whether it is written."""
+    operand = routine.operands[number]
+    is_written = any(number in kernel.writes for kernel in routine.kernels)
+    is_filled = operand.buffer.role == "input" or not is_written
+    return [operand.position, SIZES[operand.buffer.dtype], operand.lanes, int(is_filled), int(is_written)]
+
+
 def lower(definition: Definition, variants: Sequence[Variant]) -> LibrarySource:
     source = LibrarySource([], {})
     for number, variant in enumerate(variants):
@@ -33,6 +42,8 @@ def lower(definition: Definition, variants: Sequence[Variant]) -> LibrarySource:
             source.manifest.setdefault(name, {})[direction] = {
                 "symbol": symbol,
                 "extents": [[op, *shape] for op, shape in routine.extents],
+                "item_words": 1 + len(routine.buffers) + routine.scalars,
+                "operands": [_describe_operand(routine, number) for number in range(len(routine.operands))],
                 "has_rows": routine.has_rows,
                 "has_columns": routine.has_columns,
                 "gradient_reads": [[position, sorted(loads)] for position, loads in reads.items()],

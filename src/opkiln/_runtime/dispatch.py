@@ -1,23 +1,14 @@
-"""Chooses each call's route, a kernel or plain framework ops, and remembers the plans it has made."""
+"""Takes each call along its route, and remembers the plans it has made."""
 
 from __future__ import annotations
 
 import struct
-import sys
-import warnings
 from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from opkiln import _settings
 from opkiln._adapters import Adapter, adapter_for
-from opkiln._errors import (
-    ArgumentError,
-    CannotBuildError,
-    DataError,
-    FallbackError,
-    FallbackWarning,
-    OpNotImplementedError,
-)
+from opkiln._errors import ArgumentError, DataError
 
 if TYPE_CHECKING:
     from opkiln._builder import OpBuilder
@@ -25,6 +16,8 @@ if TYPE_CHECKING:
     from opkiln._runtime.arguments import Arguments
     from opkiln._runtime.calls import Call
     from opkiln._runtime.lists import Batch, Zipped
+    from opkiln._runtime.routes import Router
+    from opkiln._runtime.vendor import VendorCall
 
 _MOST_PLANS = 4096
 _MOST_BATCHES = 256
@@ -37,18 +30,12 @@ def _remember(plans: dict[Any, Any], key: Hashable, plan: object, most: int) -> 
     plans[key] = plan
 
 
-def _callers_stack_level() -> int:
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("opkiln."):
-        frame, level = frame.f_back, level + 1
-    return level
-
-
 class Dispatcher:
     """Calls one op. With a `builder`, every call takes that builder's kernel or raises."""
 
-    def __init__(self, op: Op, builder: OpBuilder | None = None) -> None:
+    def __init__(self, op: Op, builder: OpBuilder | None = None, checks_first_use: bool = False) -> None:
         self._op = op
+        self._checks_first_use = checks_first_use
         self._pinned = builder
         self._definition = op._definition
         self._signature = signature = op._definition.signature
@@ -62,11 +49,17 @@ class Dispatcher:
         self.shortcut: Callable[[tuple[Any, ...]], Any] = lambda args: None
         self._calls: dict[Hashable, Call] = {}
         self._batches: dict[Hashable, list[Batch]] = {}
-        self._unbuildable: dict[Hashable, str] = {}
-        self._warned: set[str] = set()
+        self._vendor_calls: dict[Hashable, VendorCall] = {}
+
+    @cached_property
+    def router(self) -> Router:
+        from opkiln._runtime.routes import Router
+
+        return Router(self._op, self._pinned, self._checks_first_use)
 
     def forget_fallbacks(self) -> None:
-        self._unbuildable.clear()
+        if "router" in vars(self):
+            self.router.unavailable.clear()
 
     def _key(self, fingerprint: Hashable, values: Sequence[Any]) -> Hashable:
         if self._options and fingerprint is not None:
@@ -143,70 +136,60 @@ class Dispatcher:
         key = self._key(adapter.fingerprint(values), values)
         if key is None and (detour := adapter.detour(self._op, values, self._pinned is not None)):
             return detour()
+        if by_vendor := self._vendor_call(adapter, values):
+            return by_vendor.run(values)
         call = self.plan(adapter, values)
         run = adapter.differentiable(call) if call.arguments.needs_gradient else call.run
-        if self._calls.get(key) is call:
+        vendor = self.router.vendor_for(call.arguments)
+        # A vendor's op that comes first may take the next call, whose scalars differ.
+        if self._calls.get(key) is call and not (vendor and vendor[1]):
             _remember(self._runs, key, run, _MOST_PLANS)
         return run(values)
 
-    def plan(self, adapter: Adapter, values: Sequence[Any]) -> Call:
-        """How to run one item. This builds its kernel if need be."""
+    def _vendor_call(self, adapter: Adapter, values: Sequence[Any]) -> VendorCall | None:
+        """The vendor's op, if that is this item's route."""
+        lead = values[self._signature.lead]
+        if not adapter.owns(lead) or not self.router.vendor_op(adapter.device(lead)):
+            return None
         from opkiln._runtime.arguments import Arguments
-        from opkiln._runtime.calls import PlainCall
-        from opkiln._runtime.kernel_call import KernelCall
+        from opkiln._runtime.vendor import VendorCall
 
         key = self._key(adapter.fingerprint(values), values)
-        if call := self._calls.get(key):
-            return call
+        call = self._vendor_calls.get(key)
+        arguments = call.arguments if call else Arguments(self._definition, adapter, values)
+        if not (found := self.router.vendor_for(arguments)):
+            return None
+        vendor, comes_first = found
+        if call is None:
+            call = VendorCall(arguments, vendor)
+            if key is not None:
+                _remember(self._vendor_calls, key, call, _MOST_PLANS)
+        if not vendor.accepts(call.named(values)):
+            return None
+        if not comes_first:
+            if key in self._calls or not isinstance(reason := self.router.kernel(arguments, values), str):
+                return None
+            self.router.warn(f"{self._definition.name} runs as {vendor.name}, not as a generated kernel: {reason}")
+        return call
+
+    def plan(self, adapter: Adapter, values: Sequence[Any]) -> Call:
+        """How to run one item, as a kernel or else as plain ops. This builds its kernel if need be."""
+        from opkiln._runtime.arguments import Arguments
+        from opkiln._runtime.calls import PlainCall
+
+        key = self._key(adapter.fingerprint(values), values)
+        if known := self._calls.get(key):
+            return known
         arguments = Arguments(self._definition, adapter, values)
-        if arguments.is_empty:
-            call = PlainCall(arguments)
-        else:
-            route = self.route(arguments)
-            if not isinstance(route, str):
-                try:
-                    library = route._library(self._op, arguments.variant)
-                    call = KernelCall(arguments, library, route._launcher(adapter.name, arguments.device))
-                except (CannotBuildError, OpNotImplementedError) as error:
-                    if self._pinned:
-                        raise
-                    route = self._unbuildable[arguments.device, arguments.variant] = str(error)
-            if call is None:
-                # Not remembered, so that each such call heeds OPKILN_FALLBACK.
-                call = PlainCall(arguments)
-                self._allow_fallback(str(route))
-                return call
+        call = PlainCall(arguments) if arguments.is_empty else self.router.kernel(arguments, values)
+        if isinstance(call, str):
+            # Not remembered, so that each such call heeds OPKILN_FALLBACK.
+            plain = PlainCall(arguments)
+            self.router.allow_fallback(call)
+            return plain
         if key is not None:
             _remember(self._calls, key, call, _MOST_PLANS)
         return call
-
-    def route(self, arguments: Arguments) -> OpBuilder | str:
-        """The builder to ask for a kernel, or the reason why there is none to ask."""
-        from opkiln._builder import builder_for
-
-        for label, info in zip(arguments.labels, arguments.infos, strict=True):
-            if info.plain_only:
-                return f"{label} {info.plain_only}."
-            if info.dtype == "float64":
-                return f"{label} is float64, and kernels take float32, float16 or bfloat16."
-        backend = arguments.device.partition(":")[0]
-        if self._pinned and self._pinned.backend != backend:
-            raise ArgumentError(
-                f"{arguments.labels[0]} is on {arguments.device}, but the op was loaded for {self._pinned.backend}."
-            )
-        unbuildable = self._unbuildable.get((arguments.device, arguments.variant))
-        return self._pinned or unbuildable or builder_for(self._op, backend)
-
-    def _allow_fallback(self, reason: str) -> None:
-        name = self._definition.name
-        if self._pinned:
-            raise FallbackError(f"{name} has no kernel for this call, and a loaded op never falls back: {reason}")
-        if not _settings.fallback_allowed():
-            raise FallbackError(f"{name} has no kernel for this call, and OPKILN_FALLBACK=0 is set: {reason}")
-        if reason not in self._warned:
-            message = f"{name} runs as plain framework ops, which is slower: {reason}"
-            warnings.warn(message, FallbackWarning, stacklevel=_callers_stack_level())
-            self._warned.add(reason)
 
     def prepare(self, zipped: Zipped, marked: int | None = None) -> Callable[[], Any]:
         """Check and build all that a call with lists needs. What is returned does the work.
@@ -215,6 +198,7 @@ class Dispatcher:
         """
         from opkiln._runtime.kernel_call import KernelCall
         from opkiln._runtime.lists import Batch
+        from opkiln._runtime.vendor import VendorCall
 
         signature = self._signature
         structure = signature.structure(zipped.values)
@@ -232,7 +216,7 @@ class Dispatcher:
         key = (adapter.name, structure, zipped.listed, zipped.count)
         known = self._batches.get(key, [])
         for batch in known:
-            if (addresses := batch.match(tensors)) is not None:
+            if (addresses := batch.match(tensors)) is not None and self._keeps_its_routes(batch, adapter, zipped):
                 return batch.prepare(zipped, tensors, addresses, marked)
         if detour := adapter.detour(self._op, zipped.values, self._pinned is not None):
             return detour
@@ -240,12 +224,19 @@ class Dispatcher:
         if any(call.arguments.needs_gradient for call in calls):
             return lambda: transposed([self._call_unplanned(tuple(zipped.item(n))) for n in range(zipped.count)])
         batch = Batch(adapter, calls, tensors)
-        if all(isinstance(call, KernelCall) or call.arguments.is_empty for call in calls):
+        if all(isinstance(call, KernelCall | VendorCall) or call.arguments.is_empty for call in calls):
             _remember(self._batches, key, [batch, *known][:_MOST_ALIKE_BATCHES], _MOST_BATCHES)
         return batch.prepare(zipped, tensors, None, marked)
 
+    def _keeps_its_routes(self, batch: Batch, adapter: Adapter, zipped: Zipped) -> bool:
+        """Whether a vendor's op takes an item depends on the scalars too."""
+        if not any(map(self.router.vendor_op, batch.devices)):
+            return True
+        return [n for n in range(zipped.count) if self._vendor_call(adapter, zipped.item(n))] == list(batch.by_vendor)
+
     def _plan_item(self, adapter: Adapter, zipped: Zipped, number: int) -> Call:
         try:
-            return self.plan(adapter, zipped.item(number))
+            values = zipped.item(number)
+            return self._vendor_call(adapter, values) or self.plan(adapter, values)
         except ArgumentError as error:
             raise ArgumentError(f"at index {number} of the lists, {error}") from None

@@ -22,7 +22,6 @@ ONE = ctypes.c_int64(1)
 
 _LARGE_OUTPUT = 8 << 20
 _MOST_BACKWARD_LAYOUTS = 16
-_ZEROS = (ctypes.c_int64 * 2)()
 
 
 class KernelCall(Call):
@@ -79,7 +78,7 @@ class KernelCall(Call):
             self.arguments.adapter.mark_written([tensors[position] for position in self.written])
         if not save:
             addresses += self.unsaved
-        self.launcher.launch(self.function.call, ONE, self.pack(self.layout_address, *addresses, *scalars))
+        self.launcher.launch(self.function, ONE, self.pack(self.layout_address, *addresses, *scalars))
         return outputs
 
     @cached_property
@@ -114,7 +113,7 @@ class KernelCall(Call):
         addresses = template.copy()
         for slot, address in zip(slots, found, strict=True):
             addresses[slot] = address
-        self.launcher.launch(function.call, ONE, pack(ctypes.addressof(layout), *addresses, *scalars))
+        self.launcher.launch(function, ONE, pack(ctypes.addressof(layout), *addresses, *scalars))
         return gradients
 
     def _plan_backward(self, tensors: Sequence[Any], wanted: tuple[int, ...]) -> Any:
@@ -139,5 +138,5 @@ class KernelCall(Call):
         for position in made:
             strides[position] = self._dense(passed[position])
         layout = make_layout(function, passed, strides, arguments.shapes, made[0])
-        template = [ctypes.addressof(_ZEROS)] * len(tensors) + [0] * len(floats)
+        template = [self.launcher.absent_address] * len(tensors) + [0] * len(floats)
         return layout, slots + made, [self._allocator(passed[position]) for position in made], template

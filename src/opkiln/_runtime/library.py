@@ -11,7 +11,9 @@ from opkiln._errors import BuildError
 from opkiln._graph.buffers import Direction
 from opkiln._graph.nodes import Shape
 
-NEEDS_WORKSPACE, BAD_CALL, BAD_DATA = 1, 2, 3
+NEEDS_WORKSPACE, BAD_CALL, BAD_DATA, DEVICE_ERROR = 1, 2, 3, 4
+
+ZEROS = (ctypes.c_int64 * 2)()
 
 
 class Context(ctypes.Structure):
@@ -34,6 +36,8 @@ class Function(NamedTuple):
 
     call: Any
     extents: list[tuple[str, Shape]]
+    item_words: int
+    operands: list[list[int]]
     has_rows: bool
     has_columns: bool
     gradient_reads: dict[int, frozenset[int]]
@@ -43,9 +47,10 @@ class Launcher(ABC):
     """Calls functions for one framework on one device."""
 
     okl_scan: int | None = None  # the address of that function of templates/scan.c
+    absent_address = ctypes.addressof(ZEROS)  # for a tensor that a backward pass is not given
 
     @abstractmethod
-    def launch(self, call: Any, count: Any, items: Any) -> None:
+    def launch(self, function: Function, count: Any, items: Any) -> None:
         """Run `count` (a c_int64) items, given as bytes or a ctypes pointer."""
 
     def prepare_output(self, address: int, size: int) -> None:  # noqa: B027
@@ -53,11 +58,11 @@ class Launcher(ABC):
 
 
 class Library:
-    def __init__(self, recipe: Recipe, verbose: bool = False) -> None:
+    def __init__(self, recipe: Recipe, verbose: bool = False, mode: int = ctypes.DEFAULT_MODE) -> None:
         while True:
             self.entry = obtain(recipe, verbose)
             try:
-                self.handle = ctypes.CDLL(str(self.entry.library))
+                self.handle = ctypes.CDLL(str(self.entry.library), mode)
                 return
             except OSError as error:
                 if cache.read(self.entry.folder):  # otherwise it was pruned just now, and can be built again
@@ -71,6 +76,8 @@ class Library:
         return Function(
             getattr(self.handle, export["symbol"]),
             [(op, Shape(rows, columns)) for op, rows, columns in export["extents"]],
+            export["item_words"],
+            export["operands"],
             export["has_rows"],
             export["has_columns"],
             {position: frozenset(reads) for position, reads in export["gradient_reads"]},

@@ -13,6 +13,7 @@ from opkiln._runtime.arguments import check_scalar
 from opkiln._runtime.calls import Call
 from opkiln._runtime.kernel_call import SUSPECT_BELOW, KernelCall
 from opkiln._runtime.overlap import OverlapCheck
+from opkiln._runtime.vendor import VendorCall, run_items
 
 # The types that need no check. An int does: it may be too large.
 _PLAIN_SCALARS = {"float": {float}, "int": {bool}, "bool": {bool}}
@@ -66,7 +67,9 @@ class Batch:
         self.calls = calls
         self._adapter = adapter
         self._arguments = first = calls[0].arguments
-        self._plain = [number for number, call in enumerate(calls) if not isinstance(call, KernelCall)]
+        self._plain = [number for number, call in enumerate(calls) if not isinstance(call, KernelCall | VendorCall)]
+        self.by_vendor = {number: call for number, call in enumerate(calls) if isinstance(call, VendorCall)}
+        self.devices = {call.arguments.device for call in calls}
         self._kernels = [(number, call) for number, call in enumerate(calls) if isinstance(call, KernelCall)]
         self.match = adapter.matcher(tensors, self._kernels[0][1].launcher.okl_scan if self._kernels else None)
         self._table = np.zeros((len(calls), 1 + len(first.buffers) + len(first.program.scalars)), np.int64)
@@ -114,7 +117,10 @@ class Batch:
                 adapter.mark_written(columns[position])
             for call, items, count in self._launches:
                 rows = table[items]
-                call.launcher.launch(call.function.call, count, ctypes.c_void_p(rows.ctypes.data))
+                call.launcher.launch(call.function, count, ctypes.c_void_p(rows.ctypes.data))
+            by_vendor = run_items([(call, zipped.item(number)) for number, call in self.by_vendor.items()])
+            for number, outputs in zip(self.by_vendor, by_vendor, strict=True):
+                results[number] = outputs
             for number in self._plain:
                 values = zipped.item(number)
                 results[number] = self.calls[number].forward(

@@ -49,7 +49,7 @@ def make_shortcut(
     namespace: dict[str, Any] = {
         "pack": call.pack,
         "launch": call.launcher.launch,
-        "function": call.function.call,
+        "function": call.function,
         "one": ONE,
     }
     namespace |= {"named": named, "DataError": DataError, "call": call}  # the call owns the layout's memory

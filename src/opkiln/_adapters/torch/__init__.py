@@ -1,7 +1,7 @@
 """torch tensors."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from opkiln import _registry
 from opkiln._adapters import Adapter, TensorInfo, dlpack
 from opkiln._adapters.torch import autograd
 from opkiln._adapters.torch.plain import TorchOps
@@ -50,7 +51,15 @@ def _why_plain_only(tensor: Any) -> str | None:
         return f"is a {type(tensor).__name__}, which handles its own operations"
     if tensor.is_neg() or tensor._is_zerotensor():
         return "is a lazy view, whose memory does not hold its values"
-    return "is on the meta device" if tensor.is_meta else None
+    if tensor.is_meta:
+        return "is on the meta device"
+    return None if tensor.is_cpu else _unreadable(tensor.device.type)(tensor)
+
+
+@cache
+def _unreadable(device_type: str) -> Callable[[Any], str | None]:
+    backend = _registry.load(_registry.BACKENDS, _registry.backend_for_device(device_type))
+    return backend.unreadable if backend else lambda tensor: None
 
 
 class TorchAdapter(Adapter):
@@ -78,6 +87,9 @@ class TorchAdapter(Adapter):
             plain_only=plain_only,
         )
 
+    def device(self, tensor: Any) -> str:
+        return "cpu" if tensor.is_cpu else str(tensor.device)
+
     def check_memory(self, tensor: Any, label: str) -> None:
         reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         needed = (tensor.storage_offset() + reach + 1) * tensor.element_size()
@@ -97,6 +109,8 @@ class TorchAdapter(Adapter):
                     if value.is_neg() or (not value.data_ptr() and (value.numel() or value.is_meta)):
                         return None
                     device = value.is_cpu or value.device
+                    if device is not True and _unreadable(device.type)(value):
+                        return None
                     key += (
                         value.dtype,
                         value.shape,
@@ -166,6 +180,12 @@ class TorchAdapter(Adapter):
     def to_numpy(self, tensor: Any) -> Any:
         tensor = tensor.detach().cpu()
         return (tensor.double() if tensor.is_floating_point() else tensor).numpy()
+
+    def from_numpy(self, values: Any, dtype: str, device: str) -> Any:
+        return torch.from_numpy(np.array(values, order="C")).to(getattr(torch, dtype)).to(device)
+
+    def view(self, flat: Any, sizes: Sequence[int], strides: Sequence[int], offset: int) -> Any:
+        return flat.as_strided(sizes, strides, flat.storage_offset() + offset)
 
     def differentiable(self, call: Call) -> Callable[[Sequence[Any]], Any]:
         if call.arguments.is_empty or any(info.plain_only for info in call.arguments.infos):

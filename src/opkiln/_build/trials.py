@@ -1,0 +1,99 @@
+"""Runs a compiler to see what it can do, and remembers the answer in the cache."""
+
+import contextlib
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from opkiln import _settings
+from opkiln._build import folders
+from opkiln._errors import BuildError
+
+_SECONDS = 30
+
+
+class Unusable(Exception):
+    """Its message goes on from the program's name."""
+
+
+def stamps(programs: Iterable[str | Path]) -> list[tuple[int, ...]]:
+    """These change when a file does, and cost no reading."""
+    return [(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in map(os.stat, programs)]
+
+
+def forget() -> None:
+    """After a failed build: a compiler can lose its linker or headers while its own file stays the same."""
+    for passed in (folders.writable_root() / "compilers").glob("*.json"):
+        with contextlib.suppress(OSError):
+            passed.unlink()
+
+
+def remembered(key: str, attempt: Callable[[Path], Any]) -> Any:
+    """What `attempt` returned, in a folder of its own, now or earlier. A failure is never remembered."""
+
+    def stored() -> Any:
+        for root in folders.readable_roots():
+            with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+                return [json.loads((root / "compilers" / f"{key}.json").read_bytes())["answer"]]
+        return None
+
+    if found := stored():
+        return found[0]
+
+    from opkiln._build import locking
+
+    try:
+        with locking.exclusive(key, "a trial library", stored), folders.private_folder() as folder:
+            if found := stored():
+                return found[0]
+            answer = attempt(folder)
+            (folder / "answer").write_text(json.dumps({"answer": answer}))
+            place = folders.writable_root() / "compilers"
+            place.mkdir(exist_ok=True)
+            (folder / "answer").replace(place / f"{key}.json")
+            return answer
+    except OSError as error:
+        raise BuildError(
+            f"the compiler could not be tried: {error}. "
+            f"Check the space and permissions of {folders.writable_root()}, or set OPKILN_CACHE_DIR."
+        ) from error
+
+
+def output(
+    command: Sequence[str],
+    folder: Path,
+    failure: str | None,
+    environment: Mapping[str, str] = {},
+    seconds: float | None = None,
+) -> str:
+    """What a command prints. `failure` words a bad exit status; with None, that and standard error count too."""
+    import subprocess
+
+    from opkiln._build.ninja import first_diagnostic, ran_out_of_space
+
+    seconds = seconds or _SECONDS
+    try:
+        done = subprocess.run(
+            command,
+            cwd=folder,
+            env={**_settings.tool_environment(Path(command[0]).parent, folder), **environment},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=seconds,
+        )
+    except subprocess.TimeoutExpired:
+        raise Unusable(f"did not finish in {seconds} s") from None
+    except OSError as error:
+        raise Unusable(f"cannot be started ({error.strerror})") from None
+    printed, said = done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
+    if failure is None:
+        if done.returncode < 0 or done.returncode == 127:  # killed, or a library of its own is missing
+            raise Unusable(f"cannot be run ({first_diagnostic(said)})")
+        return printed + said
+    if done.returncode:
+        if ran_out_of_space(said):  # no fault of this compiler's, so no reason to try another
+            raise OSError(first_diagnostic(said))
+        raise Unusable(f"{failure} ({first_diagnostic(said or printed)})")
+    return printed

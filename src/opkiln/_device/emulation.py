@@ -1,0 +1,157 @@
+"""Compiles a device's source with the host's C++ compiler, and runs it on host memory, under watch."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from opkiln import _settings
+from opkiln._build import templates
+from opkiln._build.plan import BuildPlan, Recipe, key_of
+from opkiln._device import toolchains
+from opkiln._device.launcher import DeviceLauncher
+from opkiln._device.toolchains import Proven, Toolchain
+from opkiln._errors import DeviceError
+from opkiln._runtime.library import Context, Function, Library
+
+if TYPE_CHECKING:
+    from opkiln._adapters import Adapter
+    from opkiln._device.builder import DeviceOpBuilder
+
+_FLAGS = ("-std=c++17", "-fPIC", "-pipe", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off")
+_READABLE, _WRITABLE, _UNWRITTEN = 1, 2, 4
+_VIEW_WORDS = 6
+_running = threading.Lock()  # an emulator is one chip, with one table of memory
+
+
+class Emulator(NamedTuple):
+    """A folder of headers that stand in for the vendor's, and of any .cpp files behind them."""
+
+    folder: Path
+    cores: int
+    flags: Sequence[str] = ()  # for the kernels
+    orders: int = 1  # how many ways it can order its threads; the setting "order" picks one
+
+
+def shipped_emulator(name: str) -> Path:
+    return templates.path(f"emulators/{name}")
+
+
+@cache
+def _files(folder: Path) -> dict[str, str]:
+    found = [(top, file) for top in (shipped_emulator("common"), folder) for file in sorted(top.rglob("*"))]
+    wanted = [(top, file) for top, file in found if file.suffix in (".h", ".hpp", ".cpp")]
+    return {f"emulator/{file.relative_to(top)}": file.read_text(encoding="utf-8") for top, file in wanted}
+
+
+def _compiler() -> Proven:
+    def candidate(command: Sequence[str]) -> Toolchain:
+        return Toolchain(Path(command[0]).name, (*command, *_FLAGS), (*command, "-shared"), ("-lm",))
+
+    explicit = _settings.cxx_compiler()
+    remedy = "Mend CXX, or unset it." if explicit else "Emulation needs g++ or clang++: install one, or set CXX."
+    trial = 'extern "C" int trial(int x) { try { if (x) throw x; } catch (int) { return 1; } return 0; }\n'
+    commands = [explicit] if explicit else [["g++"], ["clang++"], ["c++"]]
+    return toolchains.first_working(map(candidate, commands), "trial.cpp", trial, remedy)
+
+
+def _plan(files: dict[str, str], sources: Sequence[str], flags: Sequence[str], exports: dict[str, Any]) -> BuildPlan:
+    toolchain = _compiler().toolchain
+    toolchain = toolchain._replace(compiler=(*toolchain.compiler, "-Iemulator", *flags, "-x", "c++"))
+    return toolchains.plan(toolchain, files, sources, exports)
+
+
+def _kernel_flags(emulator: Emulator) -> tuple[str, ...]:
+    # A kernel spends its time inside the emulator, so optimising it would only slow the build.
+    return ("-O0", "-fvisibility=hidden", *emulator.flags)
+
+
+def build_key(emulator: Emulator) -> str:
+    return key_of(_compiler().identity, _kernel_flags(emulator), sorted(_files(emulator.folder).items()))
+
+
+def plan(emulator: Emulator, files: dict[str, str], sources: Sequence[str], exports: dict[str, Any]) -> BuildPlan:
+    headers = {name: text for name, text in _files(emulator.folder).items() if not name.endswith(".cpp")}
+    return _plan(files | headers, sources, _kernel_flags(emulator), exports)
+
+
+@cache
+def runtime(folder: Path) -> Any:
+    """Loads the library of a folder's .cpp files, for kernels to find. Returns the common one's handle."""
+    common = shipped_emulator("common")
+    handle = None if folder == common else runtime(common)
+    files = _files(folder)
+    sources = [f"emulator/{file.relative_to(folder)}" for file in sorted(folder.rglob("*.cpp"))]
+    if not sources:
+        return handle
+    recipe = Recipe(
+        f"the {folder.name} emulator",
+        "cpu",
+        "host",
+        key_of("emulator", sorted(files.items())),
+        lambda: _compiler().identity,
+        lambda: _plan(files, sources, ["-O2"], {}),
+    )
+    library = Library(recipe, mode=ctypes.RTLD_GLOBAL)
+    return handle or library.handle
+
+
+def set_order(order: int) -> None:
+    runtime(shipped_emulator("common")).okl_emulator_set(b"order", ctypes.c_int64(order))
+
+
+def _spans(function: Function, item: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    """The memory that an item may touch: each buffer's address, size and flags."""
+    layout = ctypes.cast(item[0], ctypes.POINTER(ctypes.c_int64))
+    width, rank = layout[:2]
+    sizes = layout[2 : 2 + rank]
+    spans: dict[int, tuple[int, int, int]] = {}
+    for number, (position, size, lanes, is_read, is_written) in enumerate(function.operands):
+        first = 2 + rank + len(function.extents) + number * (_VIEW_WORDS + rank)
+        offset, column_stride, lane_stride, count, run, pitch, *strides = layout[first : first + _VIEW_WORDS + rank]
+        axes = [(width, column_stride), (lanes, lane_stride), *zip(sizes, strides, strict=True)]
+        reaches = [
+            (length - 1) * stride for length, stride in ([(count // run, pitch), (run, size)] if count else axes)
+        ]
+        low, high = (
+            offset + sum(min(each, 0) for each in reaches),
+            offset + sum(max(each, 0) for each in reaches) + size,
+        )
+        flags = _READABLE | is_written * _WRITABLE | (not is_read and is_written) * _UNWRITTEN
+        before = spans.get(position, (low, high, flags))
+        spans[position] = min(low, before[0]), max(high, before[1]), (flags | before[2]) & (before[2] & flags | 3)
+    return ((item[1 + n] + low, high - low, flags) for n, (low, high, flags) in spans.items() if item[1 + n])
+
+
+class EmulatedLauncher(DeviceLauncher):
+    def __init__(self, backend: type[DeviceOpBuilder], adapter: Adapter, emulator: Emulator) -> None:
+        super().__init__(backend, adapter, "cpu", emulator.cores)
+        self._runtime = runtime(emulator.folder)
+
+    def _allow(self, address: int, size: int, flags: int) -> None:
+        self._runtime.okl_emulator_allow(ctypes.c_void_p(address), ctypes.c_int64(size), flags)
+
+    def _allow_workspace(self, context: Context) -> int:
+        if context.workspace_size:
+            ctypes.memset(context.workspace, 0xFF, context.workspace_size)
+            self._allow(context.workspace, context.workspace_size, _READABLE | _WRITABLE | _UNWRITTEN)
+        return 0
+
+    def launch(self, function: Function, count: Any, items: Any) -> None:
+        words = ctypes.cast(items, ctypes.POINTER(ctypes.c_int64))
+        violation = ctypes.create_string_buffer(1024)
+        with _running:
+            try:
+                for first in range(0, count.value * function.item_words, function.item_words):
+                    for span in _spans(function, words[first : first + function.item_words]):
+                        self._allow(*span)
+                self._call(function, count, items, self._allow_workspace)
+            finally:
+                self._runtime.okl_emulator_forget(None)
+                if self._runtime.okl_emulator_take_violation(violation, ctypes.c_int64(len(violation))):
+                    rule = violation.value.decode(errors="replace")
+                    raise DeviceError(f"the {self._backend.backend} emulator stopped the kernel. {rule}") from None

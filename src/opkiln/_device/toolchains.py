@@ -1,0 +1,99 @@
+"""A device's compiler, as a backend describes it, and the trial build that proves it."""
+
+import os
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from opkiln._build import trials
+from opkiln._build.plan import BuildPlan, Step, file_digest, key_of
+from opkiln._errors import CannotBuildError
+
+_LIBRARY = "library.so"
+_TRIAL_SECONDS = 180
+
+
+class Toolchain(NamedTuple):
+    """One way to compile. Without a `linker`, the `compiler` makes the library from all sources at once.
+
+    The commands are `compiler -c SOURCE -o OBJECT`, then `linker OBJECTS -o LIBRARY libraries`.
+    """
+
+    name: str  # for people, with its version
+    compiler: Sequence[str]  # the program and its flags
+    linker: Sequence[str] = ()
+    libraries: Sequence[str] = ()
+    environment: Mapping[str, str] = {}
+    programs: Sequence[str] = ()  # other files that decide the result, such as a host compiler
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.compiler[0]})"
+
+
+class Proven(NamedTuple):
+    toolchain: Toolchain
+    identity: str  # of its content, so that moving it rebuilds nothing
+
+
+def program_output(command: Sequence[str], environment: Mapping[str, str] = {}) -> str | None:
+    """All that a program prints, whatever its exit status; None if it cannot start, or hangs.
+
+    The answer is remembered for as long as the program's file stays as it is.
+    """
+    program = shutil.which(command[0])
+    if program is None:
+        return None
+
+    def ask(folder: Path) -> str:
+        return trials.output([program, *command[1:]], folder, None, environment)
+
+    try:
+        key = key_of("output", program, tuple(command[1:]), trials.stamps([program]), sorted(environment.items()))
+        return str(trials.remembered(key, ask))
+    except trials.Unusable:
+        return None
+
+
+def plan(toolchain: Toolchain, files: dict[str, str], sources: Sequence[str], exports: dict[str, Any]) -> BuildPlan:
+    if toolchain.linker:
+        steps = [Step(f"{name}.o", (name,), (*toolchain.compiler, "-c", name, "-o", f"{name}.o")) for name in sources]
+        inputs, command = tuple(step.output for step in steps), toolchain.linker
+    else:
+        steps, inputs, command = [], tuple(sources), toolchain.compiler
+    steps.append(Step(_LIBRARY, inputs, (*command, *inputs, "-o", _LIBRARY, *toolchain.libraries)))
+    return BuildPlan(files, steps, exports, Path(toolchain.compiler[0]).parent, toolchain.environment)
+
+
+def first_working(candidates: Iterable[Toolchain], trial_name: str, trial_text: str, remedy: str) -> Proven:
+    refusals = []
+    for toolchain in candidates:
+        try:
+            return _prove(toolchain, trial_name, trial_text)
+        except trials.Unusable as problem:
+            refusals.append(f"{toolchain} {problem}")
+    raise CannotBuildError(f"no working compiler: {'; '.join(refusals) or 'none was found'}. {remedy}")
+
+
+def _prove(toolchain: Toolchain, trial_name: str, trial_text: str) -> Proven:
+    first = shutil.which(toolchain.compiler[0])
+    if first is None:
+        raise trials.Unusable("was not found, or may not be run")
+    toolchain = toolchain._replace(compiler=(str(Path(first).absolute()), *toolchain.compiler[1:]))
+    programs = [first, *(shutil.which(each) or each for each in toolchain.programs)]
+    if missing := [each for each in programs if not Path(each).is_file()]:
+        raise trials.Unusable(f"needs {missing[0]}, which was not found")
+    words = [*toolchain.compiler, *toolchain.linker, *toolchain.libraries]
+    environment = sorted(toolchain.environment.items())
+
+    def attempt(folder: Path) -> str:
+        (folder / trial_name).write_text(trial_text, encoding="utf-8")
+        for step in plan(toolchain, {}, [trial_name], {}).steps:
+            trials.output(step.command, folder, "fails a trial build", toolchain.environment, _TRIAL_SECONDS)
+        if not (folder / _LIBRARY).exists():
+            raise trials.Unusable("reports success, but writes no library")
+        settings = [word for word in words + [f"{name}={value}" for name, value in environment] if os.sep not in word]
+        return key_of(toolchain.name, settings, [file_digest(Path(each)) for each in programs])
+
+    key = key_of("trial", toolchain.name, words, environment, trials.stamps(programs), trial_text)
+    return Proven(toolchain, trials.remembered(key, attempt))

@@ -1,0 +1,85 @@
+"""The check that a kernel must pass on the user's device, when its backend has never run on hardware."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from opkiln._build import folders
+from opkiln._build.plan import key_of
+from opkiln._device.launcher import device_index
+
+if TYPE_CHECKING:
+    from opkiln._device.builder import DeviceOpBuilder
+    from opkiln._op import Op
+    from opkiln._runtime.arguments import Arguments
+    from opkiln._runtime.library import Library
+
+_verdicts: dict[str, str] = {}  # empty for a pass
+_UNCHECKED_IN_CAPTURE = (
+    "its kernel has not been checked on this device yet, and cannot be while a graph is captured. "
+    "Call the op once before the capture."
+)
+
+
+def _key(builder: DeviceOpBuilder, library: Library, arguments: Arguments) -> str:
+    chip = builder.device_name(device_index(arguments.device))
+    variant = arguments.definition.describe(arguments.variant)
+    return key_of(library.entry.manifest["library_digest"], variant, chip, sorted(builder.versions().items()))
+
+
+def _stored(key: str) -> str | None:
+    for root in folders.readable_roots():
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            return str(json.loads((root / "verdicts" / f"{key}.json").read_bytes())["failure"])
+    return None
+
+
+def _store(key: str, failure: str) -> None:
+    with contextlib.suppress(OSError), folders.private_folder() as folder:
+        (folder / "verdict").write_text(json.dumps({"failure": failure}))
+        place = folders.writable_root() / "verdicts"
+        place.mkdir(exist_ok=True)
+        (folder / "verdict").replace(place / f"{key}.json")
+
+
+def _check(builder: DeviceOpBuilder, op: Op, arguments: Arguments, values: Sequence[Any]) -> str:
+    from opkiln._runtime.dispatch import Dispatcher
+    from opkiln._selftest.quick import first_use_failure
+
+    unchecked = Dispatcher(op, builder)
+
+    def call_with_lists(values: Sequence[Any]) -> Any:
+        zipped = unchecked.zipped(values)
+        assert zipped is not None
+        return unchecked.prepare(zipped)()
+
+    failure = first_use_failure(
+        op, arguments, values, lambda each: unchecked.plan(arguments.adapter, each), call_with_lists
+    )
+    return failure or ""
+
+
+def distrust(
+    builder: DeviceOpBuilder, op: Op, library: Library, arguments: Arguments, values: Sequence[Any]
+) -> tuple[str, bool]:
+    """Why the kernel may not be used, and whether that will stay so. There is no reason once it has passed."""
+    key = _key(builder, library, arguments)
+    failure = _verdicts.get(key)
+    if failure is None:
+        failure = _stored(key)
+    if failure is None:
+        with builder.on_device(device_index(arguments.device)):
+            if builder.is_capturing():
+                return _UNCHECKED_IN_CAPTURE, False
+            try:
+                _store(key, failure := _check(builder, op, arguments, values))
+            except Exception as error:  # it may not recur, as with running out of memory, so it is not stored
+                failure = f"{type(error).__name__}: {error}"
+    _verdicts[key] = failure
+    if not failure:
+        return "", True
+    problem = f"its kernel failed the first-use check on {arguments.device}: {failure.rstrip('.')}"
+    return f"{problem}. {builder._what_to_send()} `opkiln cache prune` forgets this result.", True

@@ -1,0 +1,63 @@
+"""Template families for devices. A family renders any op; a chip supplies the header that it is written in."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from opkiln._build import templates
+from opkiln._build.plan import file_digest, key_of
+from opkiln._graph.buffers import buffers
+
+if TYPE_CHECKING:
+    from opkiln._language.definition import Definition
+    from opkiln._lowering.library import Export, LibrarySource
+
+_FIXED_LAUNCH_WORDS = 12  # of templates/device/launch.h, before any operand or value
+_USUAL_RANK = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family(ABC):
+    header: Path  # the chip's; it is included first
+    suffix: str  # of a source file, such as ".cu"
+    launch_bytes: int = 2048  # how much a kernel may take by value
+    macros: tuple[tuple[str, int], ...] = ()  # defined before the header
+    units: int = 1  # how many files the routines are shared among, to compile side by side
+
+    folder: ClassVar[str]  # in opkiln.templates, and in this package
+
+    @abstractmethod
+    def _routine(self, export: Export) -> str: ...
+
+    @abstractmethod
+    def _prelude(self, source: LibrarySource) -> list[str]:
+        """The lines between the chip's header and the routines."""
+
+    def _files(self, source: LibrarySource) -> dict[str, str]:
+        macros = [("OKL_LAUNCH_WORDS", self.launch_bytes // 8), *self.macros]
+        head = [f"#define {name} {value}" for name, value in macros]
+        head += [f'#include "{self.header.name}"', *self._prelude(source), ""]
+        shares = templates.shared_evenly([self._routine(export) for export in source.routines], self.units)
+        files = {f"kernels{number}{self.suffix}": "\n".join(head + share) for number, share in enumerate(shares)}
+        files |= {"abi.h": templates.text("abi.h"), **templates.headers("device"), **templates.headers(self.folder)}
+        return files | {self.header.name: self.header.read_text(encoding="utf-8")}
+
+    def _digest(self) -> str:
+        here = Path(__file__).parent
+        generator = templates.generator_digest(("device", self.folder), (here, here / self.folder))
+        settings = {name: value for name, value in vars(self).items() if name != "header"}
+        return key_of(generator, file_digest(self.header), sorted(settings.items()))
+
+    def _lacks(self, definition: Definition) -> str | None:
+        """Why the op cannot be rendered, if it cannot. A warm load asks too, so this has to be quick."""
+        for variant in definition.standard_variants:
+            program = definition.program(variant.structure)
+            passed = buffers(program, variant.dtypes, "backward" if program.differentiable else "forward")
+            operands = sum(buffer.operands for buffer in passed)
+            words = _FIXED_LAUNCH_WORDS + _USUAL_RANK + operands * (3 + _USUAL_RANK) + len(program.scalars)
+            if words * 8 > self.launch_bytes:
+                return f"its {operands} tensors do not fit the {self.launch_bytes} bytes of a kernel's arguments"
+        return None

@@ -1,0 +1,127 @@
+"""Chooses a call's route: a generated kernel, the vendor's fused op, or plain framework ops."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from opkiln import _registry, _settings
+from opkiln._builder import OpBuilder, builder_for
+from opkiln._errors import (
+    ArgumentError,
+    BuildError,
+    CannotBuildError,
+    FallbackError,
+    FallbackWarning,
+    OpNotImplementedError,
+    UnknownNameError,
+)
+from opkiln._runtime.kernel_call import KernelCall
+
+if TYPE_CHECKING:
+    from opkiln._op import Op
+    from opkiln._runtime.arguments import Arguments
+    from opkiln._runtime.vendor import VendorOp
+
+
+def _callers_stack_level() -> int:
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("opkiln."):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+def _why_no_kernel(arguments: Arguments) -> str | None:
+    for label, info in zip(arguments.labels, arguments.infos, strict=True):
+        if info.plain_only:
+            return f"{label} {info.plain_only}."
+        if info.dtype == "float64":
+            return f"{label} is float64, and kernels take float32, float16 or bfloat16."
+    return None
+
+
+class Router:
+    """For one op. With a `pinned` builder, every call takes that builder's kernel or raises."""
+
+    def __init__(self, op: Op, pinned: OpBuilder | None, checks_first_use: bool) -> None:
+        self._op = op
+        self._pinned = pinned
+        self._checks_first_use = checks_first_use
+        self._builders: dict[str, OpBuilder] = {}
+        self._vendor_ops: dict[str, tuple[VendorOp, bool] | None] = {}
+        self.unavailable: dict[Hashable, str] = {}
+        self._warned: set[str] = set()
+
+    def builder(self, arguments: Arguments) -> OpBuilder | str:
+        """The builder to ask for a kernel, or the reason why there is none to ask."""
+        if reason := _why_no_kernel(arguments):
+            return reason
+        device, pinned = arguments.device, self._pinned
+        if pinned and pinned.device_type != device.partition(":")[0]:
+            loaded_for = (
+                f"{pinned.backend} in emulation, which takes host tensors" if pinned.emulated else pinned.backend
+            )
+            raise ArgumentError(f"{arguments.labels[0]} is on {device}, but the op was loaded for {loaded_for}.")
+        if reason := self.unavailable.get((device, arguments.variant)):
+            return reason
+        if device not in self._builders:
+            backend = _registry.backend_for_device(device)
+            try:
+                builder = (pinned or builder_for(self._op, backend))._for_device(device)
+            except UnknownNameError as error:  # a chip newer than its backend
+                if pinned:
+                    raise
+                return str(error)
+            self._builders[device] = builder._or_not_implemented()
+        return self._builders[device]
+
+    def kernel(self, arguments: Arguments, values: Sequence[Any]) -> KernelCall | str:
+        """The call's kernel, built and checked if need be, or the reason why it has none."""
+        builder = self.builder(arguments)
+        if isinstance(builder, str):
+            return builder
+        try:
+            library = builder._library(self._op, arguments.variant)
+        except (BuildError, OpNotImplementedError) as error:
+            was_tried = not isinstance(error, CannotBuildError | OpNotImplementedError)
+            if self._pinned or (was_tried and builder.run_on_hardware):
+                raise
+            reason = f"{error}\n{builder._what_to_send()}" if was_tried else str(error)
+        else:
+            reason, lasts = (
+                builder._distrust(self._op, library, arguments, values) if self._checks_first_use else ("", False)
+            )
+            if not reason:
+                return KernelCall(arguments, library, builder._launcher(arguments.adapter, arguments.device))
+            if not lasts:
+                return reason
+        self.unavailable[arguments.device, arguments.variant] = reason
+        return reason
+
+    def vendor_op(self, device: str) -> tuple[VendorOp, bool] | None:
+        """The vendor's op for that device, and whether its backend puts it first."""
+        if device not in self._vendor_ops:
+            backend = None if self._pinned else _registry.load(_registry.BACKENDS, _registry.backend_for_device(device))
+            vendor = backend and backend.vendor_op(self._op)
+            self._vendor_ops[device] = (vendor, backend.vendor_ops_first) if backend and vendor else None
+        return self._vendor_ops[device]
+
+    def vendor_for(self, arguments: Arguments) -> tuple[VendorOp, bool] | None:
+        """The same for a call, with the user's preference taken into account."""
+        found = None if arguments.is_empty or _why_no_kernel(arguments) else self.vendor_op(arguments.device)
+        return found and (found[0], found[1] and not _settings.prefer_generated())
+
+    def allow_fallback(self, reason: str) -> None:
+        name = self._op.__name__
+        if self._pinned:
+            raise FallbackError(f"{name} has no kernel for this call, and a loaded op never falls back: {reason}")
+        if not _settings.fallback_allowed():
+            raise FallbackError(f"{name} has no kernel for this call, and OPKILN_FALLBACK=0 is set: {reason}")
+        self.warn(f"{name} runs as plain framework ops, which is slower: {reason}")
+
+    def warn(self, message: str) -> None:
+        if message not in self._warned:
+            warnings.warn(message, FallbackWarning, stacklevel=_callers_stack_level())
+            self._warned.add(message)

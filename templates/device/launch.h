@@ -1,0 +1,126 @@
+/* What a device kernel is told. It all travels by value, as the kernel's one argument: nothing is copied
+ * to the device first, so a call never waits for it and can be captured in a graph.
+ *
+ * A launch is a number of jobs, each of which belongs to one item of the call. The items' records lie at
+ * the front. They point to a form and to values at the back, which neighbouring items share when they can.
+ *
+ * Define OKL_DEVICE, which marks a device function, and OKL_LAUNCH_WORDS before including this. */
+#ifndef OKL_DEVICE_LAUNCH_H
+#define OKL_DEVICE_LAUNCH_H
+
+#include <stdint.h>
+
+struct okl_launch {
+    int64_t words[OKL_LAUNCH_WORDS];
+};
+
+enum { OKL_ITEMS, OKL_JOBS, OKL_RECORD_WORDS, OKL_RECORDS }; /* the first words of a launch */
+
+enum { /* a record */
+    OKL_FIRST_JOB, /* the low half; the high half counts the workers that the item is cut for */
+    OKL_WIDTH,
+    OKL_PARTIALS, /* the address of 8 bytes for each total and worker */
+    OKL_PLACES,   /* where the form begins, and in the high half where the values do */
+    OKL_ADDRESSES /* one for each operand. At 0, loads give zero and stores are skipped */
+};
+
+enum { /* a form */
+    OKL_RANK,
+    OKL_ROWS,
+    OKL_STEP_ROWS, /* these three are the template family's own choice */
+    OKL_STEP_COLUMNS,
+    OKL_ROW_WORKERS, /* worker w is row worker w % OKL_ROW_WORKERS, and column worker w / OKL_ROW_WORKERS */
+    OKL_SIZES        /* of the leading axes, and then a view for each operand */
+};
+
+enum { OKL_COLUMN_STRIDE, OKL_LANE_STRIDE_AND_MODE, OKL_STRIDES }; /* a view, in bytes */
+
+/* The gradient of a broadcast argument is stored as float32 in the workspace, and a last kernel sums it. */
+enum {
+    OKL_IN_PLACE,   /* no sum: the operand is the tensor itself */
+    OKL_EVERY_ROW,  /* each row is stored */
+    OKL_EACH_WORKER /* each row worker adds up its rows, and stores one. Those lie end to end */
+};
+
+enum { /* the words of that last kernel's launch */
+    OKL_SUM_FROM, /* the address of float32 terms, in dense rows */
+    OKL_SUM_TO,
+    OKL_SUM_DTYPE,
+    OKL_SUM_WIDTH,
+    OKL_SUM_COLUMNS, /* 1 if a row is summed too. Otherwise it is stored densely */
+    OKL_SUM_ROWS,    /* of the result */
+    OKL_SUM_TERMS,   /* how many rows go into each */
+    OKL_SUM_KEPT_AXES,
+    OKL_SUM_SUMMED_AXES,
+    OKL_SUM_AXES /* the kept ones, then the summed ones; innermost first. Each is: */
+};
+enum { OKL_AXIS_SIZE, OKL_AXIS_FROM_STRIDE, OKL_AXIS_TO_STRIDE, OKL_AXIS_WORDS };
+
+enum { OKL_FLOAT32, OKL_FLOAT16, OKL_BFLOAT16, OKL_INT8, OKL_UINT8, OKL_INT16, OKL_INT32, OKL_INT64, OKL_BOOL };
+
+/* One job of a launch. */
+struct okl_job {
+    const okl_launch &launch;
+    int32_t record, form, values, rank, worker, workers;
+
+    OKL_DEVICE okl_job(const okl_launch &all, int32_t number) : launch(all) {
+        const int32_t record_words = (int32_t)launch.words[OKL_RECORD_WORDS];
+        int32_t low = 0, high = (int32_t)launch.words[OKL_ITEMS] - 1;
+        while (low < high) {
+            const int32_t middle = (low + high + 1) / 2;
+            if ((int32_t)launch.words[OKL_RECORDS + middle * record_words + OKL_FIRST_JOB] <= number) low = middle;
+            else high = middle - 1;
+        }
+        record = OKL_RECORDS + low * record_words;
+        worker = number - (int32_t)launch.words[record + OKL_FIRST_JOB];
+        workers = (int32_t)(launch.words[record + OKL_FIRST_JOB] >> 32);
+        form = (int32_t)launch.words[record + OKL_PLACES];
+        values = (int32_t)(launch.words[record + OKL_PLACES] >> 32);
+        rank = (int32_t)launch.words[form + OKL_RANK];
+    }
+
+    OKL_DEVICE int64_t width() const { return launch.words[record + OKL_WIDTH]; }
+    OKL_DEVICE int64_t form_word(int32_t word) const { return launch.words[form + word]; }
+    OKL_DEVICE int64_t address(int32_t operand) const { return launch.words[record + OKL_ADDRESSES + operand]; }
+    OKL_DEVICE int64_t view_word(int32_t operand, int32_t word) const {
+        return form_word(OKL_SIZES + rank + operand * (OKL_STRIDES + rank) + word);
+    }
+    OKL_DEVICE int64_t column_stride(int32_t operand) const { return view_word(operand, OKL_COLUMN_STRIDE); }
+    OKL_DEVICE int64_t lane_stride(int32_t operand) const { return view_word(operand, OKL_LANE_STRIDE_AND_MODE) >> 2; }
+    OKL_DEVICE int32_t mode(int32_t operand) const { return (int32_t)view_word(operand, OKL_LANE_STRIDE_AND_MODE) & 3; }
+
+    /* From one row to the next, along the last leading axis. */
+    OKL_DEVICE int64_t pitch(int32_t operand) const { return view_word(operand, OKL_STRIDES + rank - 1); }
+
+    OKL_DEVICE int64_t row_address(int32_t operand, int64_t row) const {
+        int64_t at = address(operand);
+        for (int32_t axis = rank - 1; axis > 0; axis--) {
+            const int64_t size = form_word(OKL_SIZES + axis), outer = row / size;
+            at += (row - outer * size) * view_word(operand, OKL_STRIDES + axis);
+            row = outer;
+        }
+        return at + row * view_word(operand, OKL_STRIDES);
+    }
+
+    OKL_DEVICE int64_t partial_address(int32_t total, int32_t of_worker) const {
+        return launch.words[record + OKL_PARTIALS] + ((int64_t)total * workers + of_worker) * 8;
+    }
+
+    /* What the host worked out from the scalars, in 32-bit slots. A 64-bit value takes two. */
+    OKL_DEVICE int32_t value_i32(int32_t slot) const { return (int32_t)(launch.words[values + slot / 2] >> slot % 2 * 32); }
+    OKL_DEVICE int64_t value_i64(int32_t slot) const { return launch.words[values + slot / 2]; }
+};
+
+/* Where the `index`th row lies along some of a sum's axes. */
+OKL_DEVICE int64_t okl_sum_offset(const okl_launch &sum, int32_t first_axis, int32_t axes, int32_t stride, int64_t index) {
+    int64_t offset = 0;
+    for (int32_t axis = first_axis; axis < first_axis + axes; axis++) {
+        const int32_t word = OKL_SUM_AXES + axis * OKL_AXIS_WORDS;
+        const int64_t size = sum.words[word + OKL_AXIS_SIZE];
+        offset += index % size * sum.words[word + stride];
+        index /= size;
+    }
+    return offset;
+}
+
+#endif
