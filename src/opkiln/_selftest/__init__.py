@@ -8,9 +8,17 @@ from typing import Any, NamedTuple
 from opkiln import _registry
 from opkiln._adapters import Adapter
 from opkiln._builder import NotImplementedBuilder, OpBuilder, get_builder
-from opkiln._errors import CannotBuildError, OpkilnError, OpNotImplementedError, UnknownNameError, suggest
+from opkiln._errors import (
+    ArgumentError,
+    CannotBuildError,
+    OpkilnError,
+    OpNotImplementedError,
+    UnknownNameError,
+    suggest,
+)
 from opkiln._language.definition import Variant
 from opkiln._op import Op, OpLike
+from opkiln._runtime.calls import Call
 from opkiln._runtime.dispatch import Dispatcher
 from opkiln._selftest.cases import ALL, Case, cases_for, data_dtype, suits, variants_of
 from opkiln._selftest.memory import Memory
@@ -34,8 +42,8 @@ class _GuardedDispatcher(Dispatcher):
         super().__init__(op, builder)
         self._memory = memory
 
-    def adapter(self, values: Sequence[Any]) -> Adapter:
-        return self._memory.adapter
+    def plan(self, adapter: Adapter, values: Sequence[Any]) -> Call:
+        return self._memory.guarded(super().plan(adapter, values), values)
 
 
 def _in_words(error: Exception) -> str:
@@ -65,12 +73,12 @@ class _OpTest:
         self._op, self._builder, self._scope, self._command = op, builder, scope, command
         self._definition = op._definition
         self._memory = memory = Memory(adapter, device)
-        dispatcher = _GuardedDispatcher(op, builder, memory)
+        single, listed = Dispatcher(op, builder), _GuardedDispatcher(op, builder, memory)
         signature = self._definition.signature
         self._kernels = Kernels(
             device,
-            lambda values: dispatcher.plan(adapter, values),
-            lambda values: signature.apply(lambda *args, **kwargs: dispatcher.call(args, kwargs), values),
+            lambda values: single.plan(adapter, values),
+            lambda values: signature.apply(lambda *args, **kwargs: listed.call(args, kwargs), values),
         )
         self.report = OpReport(op.__name__)
 
@@ -188,7 +196,7 @@ def run(
             if isinstance(builder, NotImplementedBuilder):
                 report.ops.append(OpReport(op.__name__, "not implemented", reason=builder.reason))
                 continue
-        except UnknownNameError:
+        except (UnknownNameError, ArgumentError):
             raise
         except Exception as error:
             report.ops.append(OpReport(op.__name__, "failed", reason=_in_words(error)))
@@ -205,5 +213,6 @@ def run(
         try:
             test.run()
         except Exception as error:
-            test.report.result, test.report.reason = "failed", _in_words(error)
+            test.report.result = "not built" if isinstance(error, CannotBuildError) else "failed"
+            test.report.reason = _in_words(error)
     return report

@@ -21,6 +21,7 @@ from opkiln._graph.shapes import Shapes
 _LAST_PLACE = 2.0**-23
 _SMALLEST_NORMAL = 2.0**-126  # a chip may flush anything smaller to zero
 _LARGEST = float(np.finfo(np.float32).max)
+_LONGEST_CHAIN = 512  # of additions into one float32
 # The units in the last place that one operation may cost.
 _COSTS = {"div": 2, "sqrt": 2} | dict.fromkeys(
     ("rsqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos", "pow"), 4
@@ -30,6 +31,7 @@ _MONOTONIC = frozenset(
     | {"maximum", "minimum", "amax", "amin"}
 )
 _STEEPEST_SLOPES = {"neg": 1, "abs": 1, "stop_gradient": 1, "expand": 1, "sin": 1, "cos": 1, "erf": 1.13}
+_POLES = {"div": 1, "rsqrt": 0, "pow": 0}  # the input at whose zero the value is infinite
 # These first scale their argument by a constant, which rounds it.
 _SCALING = frozenset({"exp", "expm1", "sigmoid", "sin", "cos"})
 
@@ -67,9 +69,12 @@ def _rounded(value: Any, radius: Any, cost: float, exact_if_it_fits: bool = Fals
     return widened
 
 
-def _sum_cost(count: int) -> float:
-    """Relative to the sum of the terms' sizes, for any reasonable order of adding them."""
-    return _LAST_PLACE * (2 + math.log2(max(count, 1)) / 2)
+def _sum_rounding(count: int, total: Any, total_size: Any) -> Any:
+    """What adding up may cost, in any reasonable order. `total_size` is the sum of the terms' sizes."""
+    scattered = (2 + math.log2(max(count, 1)) / 2) * total_size
+    drift = min(count, _LONGEST_CHAIN) / 4 * np.abs(total)  # terms that are alike all round the same way
+    rounding = np.where(total_size > _LARGEST, np.inf, _LAST_PLACE * (scattered + drift))
+    return np.where(np.isfinite(total), rounding, 0)
 
 
 def _product_radius(op: str, value: Any, a: Bounded, b: Bounded) -> Any:
@@ -90,11 +95,13 @@ def _arithmetic_radius(op: str, value: Any, a: Bounded, b: Bounded) -> Any:
     if op != "pow" and _is_exact((a, b)):
         return np.float64(0)
     radius = _product_radius(op, value, a, b)
-    if np.isfinite(radius).all():
+    if np.isfinite(radius + value).all():
         return radius
     # Beside an infinity or a NaN, only an operand's sign and whether it is zero decide the result.
     extreme = ~(np.isfinite(value) & np.isfinite(a.value) & np.isfinite(b.value))
     doubtful = reduce(np.logical_or, [(each.radius > 0) & (each.radius >= np.abs(each.value)) for each in (a, b)])
+    if op == "pow":  # a base of 1, or a whole exponent, makes a number of what is otherwise NaN
+        doubtful = doubtful | (np.abs(np.abs(a.value) - 1) < a.radius) | (np.abs(b.value - np.rint(b.value)) < b.radius)
     return np.where(extreme, np.where(doubtful, np.inf, 0), np.where(np.isnan(radius), np.inf, radius))
 
 
@@ -150,14 +157,11 @@ class BoundedEvaluator(Evaluator):
 
     def _stored(self, parts: Sequence[Bounded], form: Form) -> Bounded:
         value = self.assemble([part.value for part in parts], form, parts[0].value.dtype.name)
-        radii = []
-        for part in parts:
-            radius = np.broadcast_to(part.radius, part.value.shape)
-            terms = part.value.size * len(parts) // max(value.size, 1)
-            if terms > 1:  # the gradient of a tensor that is broadcast
-                radius = radius + _sum_cost(terms) * np.nan_to_num(np.abs(part.value), posinf=0)
-            radii.append(radius)
-        return Bounded(value, self.assemble(radii, form, "float64"))
+        radius = self.assemble([np.broadcast_to(part.radius, part.value.shape) for part in parts], form, "float64")
+        terms = max(part.value.size for part in parts) * len(parts) // max(value.size, 1)
+        if terms > 1:  # the gradient of a tensor that is broadcast
+            radius += _sum_rounding(terms, value, self.assemble([abs(part.value) for part in parts], form, "float64"))
+        return Bounded(value, radius)
 
     def _radius(self, node: Node, value: Any, inputs: list[Bounded]) -> Any:
         if node.op == "where":
@@ -171,6 +175,9 @@ class BoundedEvaluator(Evaluator):
         radius = self._propagated(node, value, inputs)
         if any(np.max(each.radius, initial=0) == np.inf for each in inputs) and node.level >= node.inputs[0].level:
             radius = np.where(_unknown(inputs), np.inf, radius)
+        if node.op in _POLES and node.inputs[_POLES[node.op]].op != "load" and np.isinf(value).any():
+            # Chips differ in the sign of a zero that they compute, and so in the sign of this infinity.
+            radius = np.where(np.isinf(value) & (inputs[_POLES[node.op]].value == 0), np.inf, radius)
         if node.kind == "float" and node.op in ("add", "sub", "mul", "to_float"):
             return _rounded(value, radius, 1, exact_if_it_fits=True)
         return _rounded(value, radius, _COSTS[node.op]) if node.op in _COSTS else radius
@@ -181,7 +188,7 @@ class BoundedEvaluator(Evaluator):
         if op in _SCALING:
             inputs = [first := Bounded(first.value, _rounded(first.value, first.radius, 1))]
         if op == "sum":
-            return self._sum_radius(node, first)
+            return self._sum_radius(node, value, first)
         if op in ("add", "sub", "mul", "div", "pow"):
             return _arithmetic_radius(op, value, *inputs)
         if _is_exact(inputs):
@@ -205,13 +212,12 @@ class BoundedEvaluator(Evaluator):
         terms = np.broadcast_to(terms, like.value.shape)
         return terms.sum(-1, keepdims=True) if node.shape.rows and terms.ndim else terms.sum()
 
-    def _sum_radius(self, node: Node, terms: Bounded) -> Any:
+    def _sum_radius(self, node: Node, total: Any, terms: Bounded) -> Any:
         radius = self._summed(node, terms.radius, terms)
         if node.kind != "float":
             return radius
-        size = self._summed(node, np.abs(terms.value), terms)
-        rounding = np.where(size > _LARGEST, np.inf, _sum_cost(terms.value.size // max(size.size, 1)) * size)
-        return radius + np.where(np.isfinite(size), rounding, 0)
+        count = terms.value.size // max(total.size, 1)
+        return radius + _sum_rounding(count, total, self._summed(node, np.abs(terms.value), terms))
 
     @staticmethod
     def _choice_radius(value: Any, condition: Bounded, chosen: Bounded, otherwise: Bounded) -> Any:

@@ -13,7 +13,7 @@ from opkiln._language.signature import Structure
 
 Broadcast = Literal["none", "rows", "middle", "columns", "single", "mixed", "first"]
 Layout = Literal["dense", "offset", "gaps", "transposed", "stepped", "mixed"]
-Values = Literal["random", "zeros", "ties", "non-finite", "large"]
+Values = Literal["random", "zeros", "ties", "non-finite", "large", "heavy-end"]
 Scalars = Literal["default", "flipped", "varied", "whole"]
 
 
@@ -60,10 +60,11 @@ SMALL = (
 )
 LARGE = (
     Case("many-rows", (709, 13), "rows", thorough=True, large=True),
-    Case("long-row", (2, 70_001), "rows", large=True),
-    Case("flat", (300_007,), large=True),
+    Case("long-row", (2, 70_001), "rows", values="heavy-end", large=True),
+    Case("flat", (300_007,), values="heavy-end", large=True),
     Case("long-list", (700,), items=75, large=True),
     Case("wide-gaps", (9, 9001), layout="gaps", thorough=True, large=True),
+    Case("many-wide-rows", (131, 997), "rows", large=True),
 )
 ALL = SMALL + LARGE
 

@@ -27,6 +27,7 @@ _FLOAT_RANGES: list[Callable[[Random, Sizes, int], Any]] = [
     lambda random, sizes, width: random.uniform(1.1, 3, sizes),
     lambda random, sizes, width: random.uniform(-3, -1.1, sizes),
 ]
+_BOUNDED_FROM = 2
 _INT_RANGES: list[Callable[[Random, Sizes, int], Any]] = [
     lambda random, sizes, width: random.integers(-128, 128, sizes),
     lambda random, sizes, width: random.integers(0, max(width, 1), sizes),
@@ -76,9 +77,8 @@ def _scalar(parameter: Parameter, style: Scalars, random: Random) -> Any:
     if style == "whole" or "step" in parameter.name.split("_"):
         return float(random.integers(2, 6))
     if has_default and not 0 <= default < 1:
-        return float(np.clip(default, -1e4, 1e4) if math.isfinite(default) else math.copysign(2, default)) * float(
-            random.uniform(0.6, 1.4)
-        )
+        centre = default if math.isfinite(default) else math.copysign(2, default)
+        return float(centre * random.uniform(0.6, 1.4))
     # Far from the usual tiny rates and epsilons, under which a fault would hide below the tolerance.
     return float(random.uniform(0.1, 0.9))
 
@@ -104,6 +104,8 @@ def _with_special_values(values: Any, case: Case, number: int, random: Random) -
     if case.values == "zeros":
         rows *= random.random(rows.shape) < 0.7
         rows[: len(rows) // 3 - number % 2] = 0
+    elif case.values == "heavy-end":  # so that losing this one element shows in a very long sum
+        rows[:, -1] = 8
     elif case.values == "large" and len(rows) > 3:
         rows[:3] *= np.array([[1e4], [90], [1e-4]])
     elif case.values == "non-finite" and len(rows) > 3:
@@ -172,7 +174,7 @@ class Maker:
             try:
                 return self._sample(case, shape, style, self._ranges, seeded(self.title, case.name, item, attempt))
             except DataError:
-                continue
+                case = case._replace(values="random") if case.values == "heavy-end" else case
         return None
 
     def _sizes(self, case: Case, shape: Sizes) -> list[Sizes]:
@@ -202,10 +204,13 @@ class Maker:
         for tensor, sizes, choice, dtype in zip(program.inputs, all_sizes, ranges, self.variant.dtypes, strict=True):
             if tensor.kind == "float":
                 values = np.asarray(_FLOAT_RANGES[choice](random, sizes, width))
-                values = values if case.values == "random" else _with_special_values(values, case, floats, random)
+                if case.values != "random" and (case.values != "heavy-end" or choice < _BOUNDED_FROM):
+                    values = _with_special_values(values, case, floats, random)
                 floats += 1
             elif tensor.kind == "int":
                 values = self._with_ignored(np.asarray(_INT_RANGES[choice](random, sizes, width)), tensor, scalars)
+                if case.values == "large" and choice == 0:  # some that neither float32 nor 32 bits can hold
+                    values = values * random.choice([1, 1, 2**20 + 1, 2**33 + 1], sizes)
             else:
                 values = random.random(sizes) < (1 if choice else 0.6)
             tensors.append(rounded(values, dtype))

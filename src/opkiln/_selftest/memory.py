@@ -4,7 +4,7 @@ A device is asked only to copy dense buffers in and out, and to take views.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,9 @@ import numpy as np
 from opkiln._adapters import Adapter
 from opkiln._dtypes import KINDS
 from opkiln._graph.shapes import Sizes
+from opkiln._runtime.arguments import Arguments
+from opkiln._runtime.calls import Call
+from opkiln._runtime.kernel_call import KernelCall
 from opkiln._runtime.layout import dense_strides
 from opkiln._selftest.cases import Layout
 from opkiln._selftest.data import rounded
@@ -51,12 +54,22 @@ class Placed(NamedTuple):
 
 class Memory:
     def __init__(self, adapter: Adapter, device: str) -> None:
-        self._plain_adapter, self._device = adapter, device
+        self._adapter, self._device = adapter, device
         self._allocated: dict[int, Placed] = {}
         self._fills = 0
-        # Results that are allocated through this adapter get margins too.
-        self.adapter = copy.copy(adapter)
-        self.adapter.allocator = self._allocator  # type: ignore[method-assign]
+        self._guarding = copy.copy(adapter)
+        self._guarding.allocator = self._allocator  # type: ignore[method-assign]
+
+    def reset(self) -> None:
+        """Start afresh, so that a case does not depend on those before it."""
+        self._allocated.clear()
+        self._fills = 0
+
+    def guarded(self, call: Call, values: Sequence[Any]) -> Call:
+        """The same kernel, with margins round the results that it allocates."""
+        if not isinstance(call, KernelCall):
+            return call
+        return KernelCall(Arguments(call.arguments.definition, self._guarding, values), call._library, call.launcher)
 
     def _filler(self, count: int, dtype: str, written: bool) -> Any:
         """NaN spoils what is computed from it, but would hide a write. No two written buffers start alike."""
@@ -74,8 +87,8 @@ class Memory:
         placed = Placed(None, None, self._filler(offset + reach + 1 + _MARGIN, dtype, written), sizes, strides, offset)
         if values is not None:
             placed.within(placed.before)[...] = values
-        buffer = self._plain_adapter.from_numpy(placed.before.copy(), dtype, self._device)
-        return placed._replace(tensor=self._plain_adapter.view(buffer, sizes, strides, offset), buffer=buffer)
+        buffer = self._adapter.from_numpy(placed.before.copy(), dtype, self._device)
+        return placed._replace(tensor=self._adapter.view(buffer, sizes, strides, offset), buffer=buffer)
 
     def place(self, values: Any, dtype: str, layout: Layout, number: int, written: bool = False) -> Placed:
         """`number` tells the tensors of one call apart."""
@@ -85,7 +98,7 @@ class Memory:
     def repeated(self, value: Any, sizes: Sizes, dtype: str) -> Placed:
         """One value, expanded with strides of zero."""
         placed, strides = self.place(value, dtype, "dense", 0), (0,) * len(sizes)
-        tensor = self._plain_adapter.view(placed.buffer, sizes, strides, placed.offset)
+        tensor = self._adapter.view(placed.buffer, sizes, strides, placed.offset)
         return placed._replace(tensor=tensor, sizes=sizes, strides=strides)
 
     def _allocator(self, sizes: Sizes, dtype: str, device: str) -> Callable[[], Any]:
@@ -98,11 +111,11 @@ class Memory:
 
     def read_result(self, tensor: Any) -> tuple[Any, str | None]:
         placed = self._allocated.pop(id(tensor), None)
-        return self.read(placed, written=True) if placed else (self._plain_adapter.to_numpy(tensor), None)
+        return self.read(placed, written=True) if placed else (self._adapter.to_numpy(tensor), None)
 
     def read(self, placed: Placed, written: bool) -> tuple[Any, str | None]:
         """The tensor's values, and what else has changed in its buffer, if anything."""
-        contents = np.array(self._plain_adapter.to_numpy(placed.buffer))
+        contents = np.array(self._adapter.to_numpy(placed.buffer))
         changed = ~same_bits(contents, placed.before)
         if written:
             placed.within(changed)[...] = False

@@ -14,7 +14,7 @@ from opkiln._selftest.trial import Kernels, Mismatch, Trial
 _CASES = (
     Case("tail", (3, 67), layout="offset", thorough=True),
     Case("many-rows", (211, 13), "rows"),
-    Case("long-row", (1, 70_001), "rows", large=True),
+    Case("long-row", (1, 70_001), "rows", values="heavy-end", large=True),
     Case("zeros", (6, 41), values="zeros", scalars="default"),
     Case("non-finite", (12, 37), values="non-finite", scalars="flipped"),
     Case("short-list", (70,), items=3),

@@ -29,7 +29,7 @@ class Failure:
 @dataclass
 class OpReport:
     op: str
-    result: Literal["passed", "failed", "inconclusive", "not implemented"] = "passed"
+    result: Literal["passed", "failed", "inconclusive", "not built", "not implemented"] = "passed"
     cases: int = 0  # those that compared something or failed
     blank: int = 0  # those with no valid data, or with no finite result to compare
     worst: float = 0.0  # the largest error, as a fraction of its tolerance
@@ -91,4 +91,4 @@ class Report:
             return f"Nothing could run: {self.problem}"
         counts = Counter(each.result for each in self.ops)
         tally = ", ".join(f"{count} {result}" for result, count in counts.items())
-        return f"{tally}." if set(counts) - {"not implemented"} else f"Nothing could run: {tally}."
+        return f"{tally}." if set(counts) - {"not implemented", "not built"} else f"Nothing could run: {tally}."

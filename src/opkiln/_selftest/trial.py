@@ -9,7 +9,6 @@ from opkiln._check import float_error
 from opkiln._graph import autodiff
 from opkiln._graph.shapes import Sizes
 from opkiln._language.definition import Definition, Variant
-from opkiln._runtime.arguments import Arguments
 from opkiln._runtime.calls import Call
 from opkiln._runtime.kernel_call import KernelCall
 from opkiln._selftest.bounds import Bounded
@@ -50,6 +49,7 @@ class Trial:
     def run(self, case: Case) -> bool:
         """Whether the case had anything to compare. Raises Mismatch, or whatever the call raises."""
         self._compared, self.arguments = False, ""
+        self._memory.reset()
         with np.errstate(all="ignore"):
             if case.items:
                 self._run_list(case)
@@ -84,11 +84,9 @@ class Trial:
     def _plan(self, inputs: Sequence[Placed], sample: Sample) -> Call:
         values = self._values([each.tensor for each in inputs], sample.scalars)
         call = self._kernels.plan(values)
-        if isinstance(call, KernelCall):  # the same kernel, with margins round its results
-            return KernelCall(Arguments(self._definition, self._memory.adapter, values), call._library, call.launcher)
-        if not call.arguments.is_empty:
+        if not isinstance(call, KernelCall) and not call.arguments.is_empty:
             raise Mismatch("the call would not run the generated kernel")
-        return call
+        return self._memory.guarded(call, values)
 
     @staticmethod
     def _intact(name: str, read: tuple[Any, str | None]) -> Any:
