@@ -81,11 +81,15 @@ void logic(Operation operation, Lanes values, Lanes poison) {
 template <class T> void shift(Operation operation, Lanes values, Lanes poison) {
     int64_t bits = load<T>(values.b), width = sizeof(T) * 8;
     if (bits < 0 || bits > width) fail("limit", "shifts by 0 to %ld bits, not %ld", width, bits);
-    auto shifted = [=](int64_t a, int64_t) {
-        return operation == Operation::SHIFT_LEFT ? int64_t(uint64_t(a) << bits) : a >> bits;
-    };
-    map(Plain<T, int64_t>(), values, shifted);
-    map(Plain<T, int64_t>(), poison, shifted);
+    bool left = operation == Operation::SHIFT_LEFT;
+    auto shifted = [=](int64_t a) { return T(left ? int64_t(uint64_t(a) << bits) : a >> bits); };
+    for (int64_t at = 0; at < values.count; at++) {
+        T a = load<T>(values.a, at), bad = load<T>(poison.a, at);
+        // Huawei documents both that a signed left shift keeps the sign bit and that it does not.
+        uint64_t doubtful = left && T(-1) < 0 ? uint64_t((a ^ shifted(a)) | bad) & uint64_t(1) << (width - 1) : 0;
+        store(values.to, at, shifted(a));
+        store(poison.to, at, T(shifted(bad) | doubtful));
+    }
 }
 
 template <class Format, class Test> void fill_mask(Format format, Lanes lanes, Test test) {

@@ -24,7 +24,8 @@
  *   global-bounds, read-only, write-only     see emulator.h
  *
  * Where the hardware's behaviour is not documented, maxima and minima drop NaN, and the rest is IEEE. A cast to half
- * overflows to infinity, or to 65504 with the setting "saturate_half".
+ * overflows to infinity, or to 65504 with the setting "saturate_half". A signed ShiftLeft that would change the sign
+ * leaves it undefined.
  *
  * Not checked: a missing __aicore__, explicit doubles, casts between unsigned integers and floats, and accesses
  * through raw pointers. */
