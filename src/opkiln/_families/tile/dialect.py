@@ -1,0 +1,250 @@
+"""Turns a routine into the listings that templates/tile/routine.j2 prints, and sizes their tiles."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple, cast
+
+from opkiln._dtypes import INTEGER_RANGES, SIZES
+from opkiln._errors import OpNotImplementedError
+from opkiln._families.host import DEVICE_TYPES, HostCode
+from opkiln._families.tile import operations, transfers
+from opkiln._families.tile.arithmetic import Arithmetic, Condition, Number, Scalar, Value, constant
+from opkiln._families.tile.listing import Line, Listing, Tile
+from opkiln._graph.nodes import ELEMENT, ROW, UNIFORM, ancestors
+from opkiln._lowering.instructions import Instruction
+from opkiln._lowering.schedule import Kernel, Loop, Routine, Store
+
+# These agree with templates/tile/primitives.h.
+_ROW_TILE_BYTES = 128 * 8
+_CHIP_BYTES = 8192
+_SPARE_BYTES = 256  # left over, for a chip that needs a small buffer of another kind
+_LANE_MULTIPLE = 64
+_MOST_LANES = 16384
+_MOST_PAIRED_LANES = 8128
+
+_IDENTITIES: dict[str, dict[str, float]] = {
+    "f32": {"sum": 0.0, "amax": -math.inf, "amin": math.inf},
+    "i64": {"sum": 0, "amax": INTEGER_RANGES["int64"][0], "amin": INTEGER_RANGES["int64"][1]},
+}
+
+
+class Region(NamedTuple):
+    """An operand's part of a copy's buffer."""
+
+    operand: int
+    name: str
+    start: int  # in bytes for each lane; for an operand with one value per row, in bytes
+    size: int
+    lanes: int
+    loops: int = 0  # a bit for each loop that reads it
+
+
+class Sweep(NamedTuple):
+    before: list[Line]
+    loads: list[Region]
+    body: list[Line]
+    stores: list[Region]
+    after: list[Line]
+
+
+class KernelCode:
+    def __init__(self, routine: Routine, kernel: Kernel, host: HostCode, slots: dict[Instruction, int]) -> None:
+        self._routine, self._host, self._slots = routine, host, slots
+        self._listing = listing = Listing()
+        self._values: dict[Instruction, Value] = {}
+        self._rows = Arithmetic(listing, ROW)
+        self.runs_once = kernel.level == UNIFORM
+        bodies = [self._body(loop) for loop in kernel.loops]
+        self.loads = self._load_regions(bodies)
+
+        for each in kernel.uniform:
+            self._values[each] = self._uniform(each)
+        self._running = {total: self._start_reduction(total, "core.all_rows") for total in kernel.totals}
+        self.job_start = listing.section()
+        with listing.loop():
+            self._compute(self._rows, kernel.before)
+            self.sweeps = [self._sweep(n, loop, bodies[n]) for n, loop in enumerate(kernel.loops)]
+            for total in kernel.row_totals:
+                operations.accumulate(self._rows, total.op, self._running[total], self._number(total.inputs[0]))
+            self.rows_end = listing.section()
+            self.row_stores = self._regions([store.operand for store in kernel.stores], "o")
+            for store, region in zip(kernel.stores, self.row_stores, strict=True):
+                self._store(self._rows, store, region)
+            self.row_puts = listing.section()
+        for total in kernel.totals:
+            listing.add(
+                f"core.store_total<{self._fold(total)}>({routine.totals.index(total)}, {{}});", self._running[total]
+            )
+        self.job_end = listing.section()
+        self.pools = listing.allocate()
+
+    @staticmethod
+    def _body(loop: Loop) -> list[Instruction]:
+        """Values from earlier loops are computed again: a long row could not keep them on the chip."""
+        roots = [each.inputs[0] for each in loop.reductions] + [v for store in loop.stores for v in store.values]
+        return [each for each in ancestors(roots, lambda each: each.level < ELEMENT) if each.level == ELEMENT]
+
+    @staticmethod
+    def _fold(reduction: Instruction) -> str:
+        return f"OKL_{reduction.op.upper()}, {DEVICE_TYPES[reduction.type]}"
+
+    def _regions(self, numbers: list[int], prefix: str) -> list[Region]:
+        regions, start = [], 0
+        for number in numbers:
+            operand = self._routine.operands[number]
+            name = prefix + self._host.operand_name(number)[1:]
+            regions.append(Region(number, name, start, SIZES[operand.buffer.dtype], operand.lanes))
+            start += transfers.lane_bytes(operand) if operand.level == ELEMENT else _ROW_TILE_BYTES
+        return regions
+
+    def _load_regions(self, bodies: list[list[Instruction]]) -> list[Region]:
+        read = [{each.attribute[0] for each in body if each.op == "load"} for body in bodies]
+        return [
+            region._replace(loops=sum(1 << loop for loop, numbers in enumerate(read) if region.operand in numbers))
+            for region in self._regions(sorted(set().union(*read)), "i")
+        ]
+
+    def _number(self, instruction: Instruction) -> Number:
+        return cast(Number, self._values[instruction])
+
+    def _uniform(self, instruction: Instruction) -> Scalar:
+        """Whatever the host did not work out is computed once, in one lane, and read back."""
+        type, name = instruction.type, instruction.name
+        if instruction.op == "splat" and instruction not in self._slots:
+            return constant(type, instruction.inputs[0].attribute)
+        declared = f"const {DEVICE_TYPES[type]} {name} ="
+        if instruction.op == "splat":
+            read = f"core.job.value_{'i64' if type == 'i64' else 'i32'}({self._slots[instruction]})"
+            self._listing.add(f"{declared} {f'okl_as_float({read})' if type == 'f32' else read};")
+        elif instruction.is_total:
+            self._listing.add(
+                f"{declared} core.total<{self._fold(instruction)}>({self._routine.totals.index(instruction)});"
+            )
+        else:
+            once = Arithmetic(self._listing, UNIFORM)
+            self._compute(once, [instruction])
+            value = self._values[instruction]
+            value = once.flags(value) if isinstance(value, Condition) else value
+            if isinstance(value, Scalar) and type != "bool":
+                return value
+            read = f"core.first_lane<{'float' if type == 'bool' else DEVICE_TYPES[type]}>({{}})"
+            self._listing.add(f"{declared} {read}{' > 0.5f' * (type == 'bool')};", once.tile(value))
+        return Scalar(type, name)
+
+    def _compute(self, m: Arithmetic, instructions: list[Instruction]) -> None:
+        for each in instructions:
+            if each.op == "load":
+                operand = self._routine.operands[each.attribute[0]]
+                raw = transfers.raw_tile(m, operand)
+                self._listing.add(
+                    f"core.load_rows<{SIZES[operand.buffer.dtype]}>({each.attribute[0]}, {{}}, {m.span});", raw
+                )
+                [self._values[each]] = transfers.widened(m, operand, raw)
+            elif each.op == "column":
+                self._values[each] = column = m.new("i32")
+                self._listing.add(
+                    "core.number_columns({});" if m.level == ELEMENT else f"chip.fill({{}}, 0, {m.count});", column
+                )
+            else:
+                self._values[each] = operations.compute(m, each, [self._values[source] for source in each.inputs])
+
+    def _start_reduction(self, reduction: Instruction, span: str) -> Tile:
+        rows = Arithmetic(self._listing, ROW)
+        rows.span, rows.count = span, f"{span}.count"
+        return rows.tile(constant(reduction.type, _IDENTITIES[reduction.type][reduction.op]))
+
+    def _store(self, m: Arithmetic, store: Store, region: Region) -> None:
+        values = [(each, self._values[each]) for each in store.values]
+        transfers.narrow(m, store.operand, self._routine.operands[store.operand], values, region.name)
+
+    def _sweep(self, number: int, loop: Loop, body: list[Instruction]) -> Sweep:
+        listing = self._listing
+        for reduction in loop.reductions:
+            if not reduction.is_total:
+                self._values[reduction] = self._running[reduction] = self._start_reduction(reduction, "core.rows")
+        before = listing.section()
+        loads = [region for region in self.loads if region.loops >> number & 1]
+        stores = self._regions([store.operand for store in loop.stores], "o")
+        with listing.loop():
+            self._step(loop, body, {region.operand: region for region in loads}, stores)
+        lines = listing.section()
+        self._compute(self._rows, loop.after)
+        return Sweep(before, loads, lines, stores, listing.section())
+
+    def _step(self, loop: Loop, body: list[Instruction], loads: dict[int, Region], stores: list[Region]) -> None:
+        """A value is widened just before its first use and stored as soon as it is known, so that few are live."""
+        m = Arithmetic(self._listing, ELEMENT)
+        widened: dict[int, list[Value]] = {}
+
+        def fetch(instructions: tuple[Instruction, ...]) -> None:
+            for each in instructions:
+                if each.op == "load" and each.level == ELEMENT:
+                    number, lane = each.attribute
+                    if number not in widened:
+                        operand = self._routine.operands[number]
+                        widened[number] = transfers.widened(
+                            m, operand, transfers.raw_tile(m, operand, loads[number].name)
+                        )
+                    self._values[each] = widened[number][lane]
+
+        computed = [each for each in body if each.op != "load"]
+
+        def ready_after(values: tuple[Instruction, ...]) -> Instruction | None:
+            return max((each for each in values if each in computed), key=computed.index, default=None)
+
+        for instruction in [None, *computed]:
+            if instruction:
+                fetch(instruction.inputs)
+                self._compute(m, [instruction])
+            for reduction in loop.reductions:
+                if ready_after(reduction.inputs) is instruction:
+                    fetch(reduction.inputs)
+                    part = operations.reduced(m, reduction.op, self._number(reduction.inputs[0]))
+                    operations.accumulate(self._rows, reduction.op, self._running[reduction], part)
+            for store, region in zip(loop.stores, stores, strict=True):
+                if ready_after(store.values) is instruction:
+                    fetch(store.values)
+                    self._store(m, store, region)
+
+    def _bytes_per_lane(self, regions: list[Region]) -> int:
+        return sum(transfers.lane_bytes(self._routine.operands[region.operand]) for region in regions)
+
+    def buffer_bytes(self, lanes: int) -> tuple[int, int, int]:
+        """One of the two buffers for copies in, one of the two for copies out, and the tiles between them."""
+        stored = [self._bytes_per_lane(sweep.stores) * lanes for sweep in self.sweeps]
+        work = _CHIP_BYTES + self.pools["r"] * _ROW_TILE_BYTES + (4 * self.pools["t"] + 8 * self.pools["w"]) * lanes
+        return (
+            max(self._bytes_per_lane(self.loads) * lanes, 128),
+            max(len(self.row_stores) * _ROW_TILE_BYTES, 128, *stored),
+            work,
+        )
+
+    def memory_bytes(self, lanes: int) -> int:
+        copies_in, copies_out, work = self.buffer_bytes(lanes)
+        return 2 * copies_in + 2 * copies_out + work + _SPARE_BYTES
+
+    def tiles(self, lanes: int) -> list[tuple[str, int]]:
+        """Each slot's name, and where it lies in the work buffer."""
+        placed, start = [], _CHIP_BYTES
+        for pool, size in (("r", _ROW_TILE_BYTES), ("t", 4 * lanes), ("w", 8 * lanes)):
+            placed += [(f"{pool}{slot}", start + slot * size) for slot in range(self.pools[pool])]
+            start += self.pools[pool] * size
+        return placed
+
+
+class TileCode:
+    """`lanes` is how many elements a step takes: the most for which every kernel fits on the chip."""
+
+    def __init__(self, routine: Routine, host: HostCode, memory_bytes: int) -> None:
+        self.kernels = [KernelCode(routine, kernel, host, host.slots[n]) for n, kernel in enumerate(routine.kernels)]
+        most = _MOST_PAIRED_LANES if any(operand.lanes > 1 for operand in routine.operands) else _MOST_LANES
+        for lanes in range(most, 0, -_LANE_MULTIPLE):
+            needed = max(kernel.memory_bytes(lanes) for kernel in self.kernels)
+            if needed <= memory_bytes:
+                self.lanes = lanes
+                return
+        raise OpNotImplementedError(
+            f"it keeps so many values at once that even its smallest tiles need {needed} bytes on the chip, "
+            f"which has {memory_bytes}. Split it into several ops"
+        )

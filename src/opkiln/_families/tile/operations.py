@@ -1,0 +1,149 @@
+"""Each instruction of the lowering, as arithmetic on tiles."""
+
+import math
+from collections.abc import Sequence
+from typing import cast
+
+from opkiln._dtypes import INTEGER_RANGES, SIZES
+from opkiln._families.tile import maths
+from opkiln._families.tile.arithmetic import Arithmetic, Condition, Number, Scalar, Value
+from opkiln._families.tile.listing import Tile
+from opkiln._graph.nodes import COMPARISONS, ELEMENT, ROW
+from opkiln._lowering.c_text import INFIX
+from opkiln._lowering.instructions import Instruction
+
+_LANE_EXPRESSIONS = {op: f"{{}} {sign} {{}}" for op, sign in INFIX.items()}
+_LANE_EXPRESSIONS |= {"neg": "-{}", "not": "~{}", "convert": "{}", "abs": "okl_abs({})", "sign": "okl_sign({})"}
+_LANE_EXPRESSIONS |= {
+    "maximum": "okl_fold<OKL_AMAX, int64_t>({}, {})",
+    "minimum": "okl_fold<OKL_AMIN, int64_t>({}, {})",
+}
+_LANE_EXPRESSIONS |= {"where": "{} > 0.5f ? {} : {}"}
+_BELOW_2_TO_THE = {"i32": 2.0**31 - 128, "i64": 2.0**63 - 2.0**39}  # the largest float that each type holds
+
+
+def compute(m: Arithmetic, instruction: Instruction, inputs: Sequence[Value]) -> Value:
+    op, type = instruction.op, instruction.type
+    numbers = cast(Sequence[Number], inputs)
+    worked_on = instruction.inputs[-1].type
+    if op == "require":
+        return m.where(inputs[1], numbers[0], math.nan)
+    if worked_on == "bool":
+        return _logic(m, op, type, inputs)
+    if op in ("to_float", "convert") and type == "f32":
+        return numbers[0] if worked_on == "f32" else m.to_float(numbers[0])
+    if op == "saturate":
+        return _saturated(m, numbers[0], type, instruction.attribute)
+    if "i64" in (type, worked_on) or op == "quotient":
+        lanes = [m.flags(inputs[0]), *numbers[1:]] if op == "where" else numbers
+        result = m.each_lane("f32" if type == "bool" else type, _LANE_EXPRESSIONS[op], lanes)
+        return m.from_flags(result) if type == "bool" else result
+    if op == "where":
+        return m.where(inputs[0], numbers[1], numbers[2])
+    if worked_on == "i32":
+        return _integer(m, instruction, numbers)
+    if op in COMPARISONS:
+        return Condition("EQ" if op == "ne" else op.upper(), numbers[0], numbers[1], negated=op == "ne")
+    if op == "narrow":
+        narrow = m.converted("from_float", instruction.attribute, m.tile(numbers[0]), m.new("f32"))
+        return m.converted("to_float", instruction.attribute, narrow, m.new("f32"))
+    return maths.FUNCTIONS[op](m, *numbers) if op in maths.FUNCTIONS else m.unary(op, numbers[0])
+
+
+def _logic(m: Arithmetic, op: str, type: str, inputs: Sequence[Value]) -> Value:
+    first = inputs[0]
+    if op == "not":
+        return first._replace(negated=not first.negated) if isinstance(first, Condition) else _not(m, m.flags(first))
+    if op == "convert":
+        return m.flags(first) if type == "f32" else m.truncated(m.flags(first), type)
+    if op in COMPARISONS or op == "xor":
+        test = op.upper() if op in ("lt", "le") else "EQ"
+        return Condition(test, m.flags(first), m.flags(inputs[1]), negated=op in ("ne", "xor"))
+    if op == "where":
+        return m.from_flags(m.where(first, m.flags(inputs[1]), m.flags(inputs[2])))
+    second = m.flags(inputs[1])
+    return m.from_flags(m.where(first, second, 0.0) if op in ("and", "minimum") else m.where(first, 1.0, second))
+
+
+def _not(m: Arithmetic, flags: Number) -> Condition:
+    return m.from_flags(flags)._replace(negated=True)
+
+
+def _integer(m: Arithmetic, instruction: Instruction, inputs: Sequence[Number]) -> Value:
+    op, a, b = instruction.op, inputs[0], inputs[-1]
+    match op:
+        case "add" | "sub" | "mul" | "neg":
+            return maths.FUNCTIONS[op](m, *inputs)
+        case "maximum" | "minimum":
+            return m.binary(op, a, b)
+        case "abs":
+            return m.binary("maximum", a, m.neg(a))
+        case "sign":
+            return m.binary("maximum", m.binary("minimum", a, 1), -1)
+        case "and" | "or":
+            return m.bitwise(op, a, b)
+        case "xor":
+            return m.sub(m.bitwise("or", a, b), m.bitwise("and", a, b))
+        case "not":
+            return m.sub(-1, a)
+        case "shift_left" | "shift_right":
+            return m.shift(op, a, int(instruction.inputs[1].inputs[0].attribute))
+        case "narrow":
+            return wrapped(m, a, instruction.attribute)
+        case "floor" | "round":
+            return a
+    # Only floats are compared. A difference is zero just when its two sides are equal, even if it overflows.
+    larger = m.binary("maximum", a, b) if op in ("lt", "le") else b
+    difference = m.to_float(m.sub(larger, b if op == "le" else a))
+    return Condition("EQ", difference, 0.0, negated=op in ("lt", "ne"))
+
+
+def wrapped(m: Arithmetic, x: Number, dtype: str) -> Tile:
+    """The low bits of an i32, as a narrower integer would hold them."""
+    if dtype == "uint8":
+        return m.bitwise("and", x, 255)
+    unused = 32 - 8 * SIZES[dtype]
+    return m.shift("shift_right", m.shift("shift_left", x, unused), unused)
+
+
+def _saturated(m: Arithmetic, x: Number, type: str, dtype: str) -> Tile:
+    low, high = INTEGER_RANGES[dtype]
+    top = min(float(high), _BELOW_2_TO_THE[type])
+    x = m.tile(x)
+    held = m.where(Condition("EQ", x, x), x, 0.0)
+    held = m.where(Condition("GT", held, float(low)), held, float(low))
+    whole = m.truncated(m.where(Condition("LT", held, top), held, top), type)
+    if top == high:
+        return whole
+    too_large = Condition("GT", held, top)
+    if type == "i32":
+        return m.where(too_large, high, whole)
+    return m.each_lane(type, _LANE_EXPRESSIONS["where"], [m.flags(too_large), Scalar(type, "INT64_MAX"), whole])
+
+
+def reduced(m: Arithmetic, op: str, x: Number) -> Tile:
+    """One value for each row of the span."""
+
+    def fold(op: str, source: Tile) -> Tile:
+        result = Tile(source.type, ROW)
+        owner = "core.reduce_integers" if source.type == "i64" else "chip.reduce"
+        m.listing.add(f"{owner}<OKL_{op.upper()}>({{}}, {{}}, {{}});", result, source, m.span)
+        return result
+
+    assert m.level == ELEMENT
+    source = m.tile(x)
+    if op == "sum" or source.type == "i64":
+        return fold(op, source)
+    nan_or_zero = fold("sum", m.where(Condition("EQ", source, source), 0.0, source))
+    return Arithmetic(m.listing, ROW).add(fold(op, source), nan_or_zero)
+
+
+def accumulate(m: Arithmetic, op: str, running: Tile, x: Number) -> None:
+    if running.type == "i64":
+        folded = f"okl_fold<OKL_{op.upper()}, int64_t>(chip.get<int64_t>({{}}, lane), chip.get<int64_t>({{}}, lane))"
+        m.listing.add(f"OKL_EACH_LANE({m.span}) chip.set<int64_t>({{}}, lane, {folded});", running, running, m.tile(x))
+    elif op == "sum":
+        m.listing.add("chip.add<float>({}, {}, {}, {});", running, running, m.tile(x), m.count)
+    else:
+        extreme = maths.maximum if op == "amax" else maths.minimum
+        m.listing.add("chip.move({}, {}, {});", running, extreme(m, running, x), m.count)

@@ -1,0 +1,45 @@
+/* What a chip's header and the tile family's kernels agree on. docs/backends.md lists a chip's calls.
+ * Define OKL_DEVICE, which marks a device function, before including this. */
+#ifndef OKL_TILE_PRIMITIVES_H
+#define OKL_TILE_PRIMITIVES_H
+
+#include "driver.h"
+
+enum { OKL_LT, OKL_LE, OKL_EQ, OKL_GT, OKL_GE };
+enum { OKL_SUM, OKL_AMAX, OKL_AMIN };
+
+enum {
+    OKL_MOST_ROWS = 128,  /* in one step */
+    OKL_CHIP_BYTES = 8192 /* at the start of the work buffer are the chip's own */
+};
+
+/* The lanes of a tile that matter: `columns` in each of `rows`, which begin `pitch` lanes apart. Calls
+ * that work lane by lane take all `count`, whatever the lanes between the rows hold. */
+struct okl_span {
+    int32_t rows, pitch, columns, count;
+};
+
+template <int Size> struct okl_bits;
+template <> struct okl_bits<1> { typedef uint8_t type; };
+template <> struct okl_bits<2> { typedef uint16_t type; };
+template <> struct okl_bits<4> { typedef uint32_t type; };
+template <> struct okl_bits<8> { typedef uint64_t type; };
+
+template <class To, class From> OKL_DEVICE To okl_same_bits(From value) {
+    union {
+        From from;
+        To to;
+    } both;
+    both.from = value;
+    return both.to;
+}
+OKL_DEVICE float okl_as_float(int32_t bits) { return okl_same_bits<float>(bits); }
+
+template <class T> OKL_DEVICE T okl_abs(T x) { return x < 0 ? -x : x; }
+template <class T> OKL_DEVICE T okl_sign(T x) { return (x > 0) - (x < 0); }
+template <int Fold, class T> OKL_DEVICE T okl_fold(T a, T b) {
+    if (Fold == OKL_SUM) return a + b;
+    return (Fold == OKL_AMAX ? a < b : b < a) || b != b ? b : a;
+}
+
+#endif
