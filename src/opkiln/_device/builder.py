@@ -57,8 +57,11 @@ class DeviceOpBuilder(OpBuilder):
         """The templates for `self.target`, with the chip's header."""
 
     @abstractmethod
-    def toolchains(self) -> Iterable[Toolchain]:
-        """The ways to compile for `self.target`, best first. The first to build `trial_source` is taken."""
+    def toolchains(self) -> Iterable[Toolchain | str]:
+        """The ways to compile for `self.target`, best first. The first to build `trial_source` is taken.
+
+        A string names a compiler that was found but will not do, and says why.
+        """
 
     @classmethod
     @abstractmethod
@@ -81,8 +84,17 @@ class DeviceOpBuilder(OpBuilder):
         return target == device_target
 
     @classmethod
+    def devices_present(cls) -> int:
+        """How many the machine has, before the visible-devices variable hides any. It opens none."""
+        return len(list(Path("/dev").glob(cls.device_nodes)))
+
+    @classmethod
+    def before_loading(cls) -> None:
+        """Called before a library for the real device is loaded into this process."""
+
+    @classmethod
     def device_count(cls) -> int:
-        present = len(list(Path("/dev").glob(cls.device_nodes)))
+        present = cls.devices_present()
         visible = _settings.visible_devices(cls.visible_devices_variable)
         return present if visible is None else min(present, visible)
 
@@ -219,10 +231,15 @@ class DeviceOpBuilder(OpBuilder):
         sources = [name for name in files if name.startswith("kernels")]
         if self.emulated:
             return emulation.plan(self._emulator(), files, sources, source.manifest)
-        return toolchains.plan(self._toolchain().toolchain, files, sources, source.manifest)
+        toolchain = self._toolchain().toolchain
+        if toolchain.caveat:
+            _settings.announce(toolchain.caveat)
+        return toolchains.plan(toolchain, files, sources, source.manifest)
 
     def _check_runnable(self) -> None:
         """A library loads without a device. It is a call that needs one."""
+        if not self.emulated:
+            self.before_loading()
 
     def _build_support(self, verbose: bool, load: bool) -> None:
         if self.emulated:
@@ -249,7 +266,10 @@ class DeviceOpBuilder(OpBuilder):
             lines |= self.versions()
             builder = self._deviceless()
             assert isinstance(builder, DeviceOpBuilder)
-            lines["compiler"] = f"{builder._toolchain().toolchain}, tried for {builder.target}"
+            toolchain, _, passed_over = builder._toolchain()
+            lines["compiler"] = f"{toolchain}, tried for {builder.target}"
+            notes = {"chosen because": toolchain.why, "passed over": "\n".join(passed_over), "note": toolchain.caveat}
+            lines |= {label: text for label, text in notes.items() if text}
         except OpkilnError as error:
             lines["problem"] = str(error)
         return lines

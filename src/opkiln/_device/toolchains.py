@@ -26,6 +26,8 @@ class Toolchain(NamedTuple):
     libraries: Sequence[str] = ()
     environment: Mapping[str, str] = {}
     programs: Sequence[str] = ()  # other files that decide the result, such as a host compiler
+    why: str = ""  # it is preferred to others, for the report
+    caveat: str = ""  # said at every build, and in the report
 
     def __str__(self) -> str:
         return f"{self.name} ({self.compiler[0]})"
@@ -34,6 +36,7 @@ class Toolchain(NamedTuple):
 class Proven(NamedTuple):
     toolchain: Toolchain
     identity: str  # of its content, so that moving it rebuilds nothing
+    passed_over: Sequence[str] = ()  # the others, each with its reason
 
 
 def program_output(command: Sequence[str], environment: Mapping[str, str] = {}) -> str | None:
@@ -65,11 +68,14 @@ def plan(toolchain: Toolchain, files: dict[str, str], sources: Sequence[str], ex
     return BuildPlan(files, steps, exports, Path(toolchain.compiler[0]).parent, toolchain.environment)
 
 
-def first_working(candidates: Iterable[Toolchain], trial_name: str, trial_text: str, remedy: str) -> Proven:
+def first_working(candidates: Iterable[Toolchain | str], trial_name: str, trial_text: str, remedy: str) -> Proven:
     refusals = []
     for toolchain in candidates:
+        if isinstance(toolchain, str):
+            refusals.append(toolchain)
+            continue
         try:
-            return _prove(toolchain, trial_name, trial_text)
+            return _prove(toolchain, trial_name, trial_text)._replace(passed_over=refusals)
         except trials.Unusable as problem:
             refusals.append(f"{toolchain} {problem}")
     raise CannotBuildError(f"no working compiler: {'; '.join(refusals) or 'none was found'}. {remedy}")
