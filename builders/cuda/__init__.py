@@ -2,21 +2,41 @@
 
 from __future__ import annotations
 
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
-from opkiln.backend import DeviceOpBuilder, Emulator, SimtFamily, Toolchain, shipped_emulator
+from opkiln.backend import Emulator, SimtFamily, Toolchain, shipped_emulator
+
+from .._gpus import GPUOpBuilder
+from . import driver, targets
 
 
-class CUDAOpBuilder(DeviceOpBuilder):
-    backend = "cuda"
-    device_type = "cuda"
+class CUDAOpBuilder(GPUOpBuilder):
+    backend = device_type = torch_build = "cuda"
+    evidence = "compiled by nvcc, run in emulation"
+    collective_library = "nccl"
+    visible_devices_variable = "CUDA_VISIBLE_DEVICES"
     stream_attribute = "cuda_stream"
-    device_nodes = "nvidia[0-9]*"
+    shares_runtime = False
     example_target = "sm_80"
-    remedy = "Install the CUDA toolkit."
+    remedy = "`pip install 'opkiln[cuda]'` installs nvcc 13, which also needs g++. For another toolkit, set CUDA_HOME."
     trial_source = "__global__ void kernel() {}\nvoid trial() { kernel<<<1, 1>>>(); }\n"
+
+    @classmethod
+    def normal_target(cls, name: str) -> str:
+        return targets.normal(name)
+
+    @classmethod
+    def configured_target(cls) -> str | None:
+        return targets.configured()
+
+    @classmethod
+    def device_target(cls, index: int) -> str:
+        return targets.normal("{}.{}".format(*cls.torch_module().get_device_capability(index)))
+
+    @classmethod
+    def serves(cls, target: str, device_target: str) -> bool:
+        return targets.serves(target, device_target)
 
     def family(self) -> SimtFamily:
         header = Path(__file__).with_name("cuda.h")
@@ -25,15 +45,19 @@ class CUDAOpBuilder(DeviceOpBuilder):
     def emulator(self) -> Emulator:
         return Emulator(shipped_emulator("simt"), cores=3, flags=["-DOKL_EMULATED_WARP=32"], orders=3)
 
-    def toolchains(self) -> Iterator[Toolchain]:
-        flags = ["-std=c++17", "-O2", "-fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden,-ffp-contract=off"]
-        code = f"-gencode=arch={self.target.replace('sm', 'compute')},code={self.target}"
-        yield Toolchain("nvcc", [shutil.which("nvcc") or "nvcc", *flags, code, "-shared"])
+    def toolchains(self) -> Iterable[Toolchain | str]:
+        from .nvcc import toolchains
+
+        return toolchains(self.target)
 
     @classmethod
-    def normal_target(cls, name: str) -> str:
-        return name
+    def gpus_present(cls) -> int:
+        return driver.gpu_count()
 
     @classmethod
     def core_count(cls, index: int) -> int:
         return int(cls.torch_module().get_device_properties(index).multi_processor_count)
+
+    @classmethod
+    def versions(cls) -> dict[str, str]:
+        return {"driver": driver.description(), **super().versions()}

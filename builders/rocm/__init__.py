@@ -2,39 +2,70 @@
 
 from __future__ import annotations
 
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
-from opkiln.backend import DeviceOpBuilder, Emulator, SimtFamily, Toolchain, shipped_emulator
+from opkiln.backend import Emulator, SimtFamily, Toolchain, shipped_emulator
+
+from .._gpus import GPUOpBuilder
+from . import driver, targets
 
 
-class ROCmOpBuilder(DeviceOpBuilder):
+class ROCmOpBuilder(GPUOpBuilder):
     backend = "rocm"
     device_type = "cuda"
+    torch_build = "hip"
+    evidence = "compiled by hipcc, run in emulation"
+    collective_library = "nccl"  # torch's name for RCCL
+    visible_devices_variable = "HIP_VISIBLE_DEVICES"
     stream_attribute = "cuda_stream"
-    device_nodes = "kfd"
     example_target = "gfx90a"
-    remedy = "Install ROCm."
-    trial_source = "#include <hip/hip_runtime.h>\n__global__ void k() {}\nvoid trial() { k<<<1, 1>>>(); }\n"
-
-    def family(self) -> SimtFamily:
-        header, warp = Path(__file__).with_name("hip.h"), 64 if self.target.startswith("gfx9") else 32
-        return SimtFamily(header=header, suffix=".hip", launch_bytes=4000, macros=(("OKL_WARP", warp),))
-
-    def emulator(self) -> Emulator:
-        warp = 64 if self.target.startswith("gfx9") else 32
-        return Emulator(shipped_emulator("simt"), cores=3, flags=[f"-DOKL_EMULATED_WARP={warp}"], orders=3)
-
-    def toolchains(self) -> Iterator[Toolchain]:
-        flags = ["-std=c++17", "-O2", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden", "-shared"]
-        command = [shutil.which("hipcc") or "hipcc", *flags, f"--offload-arch={self.target}"]
-        yield Toolchain("hipcc", command, environment={"HIP_PLATFORM": "amd"})
+    remedy = "Install hipcc from the ROCm release that torch was built with, or set ROCM_PATH to it."
+    trial_source = "#include <hip/hip_runtime.h>\n__global__ void kernel() {}\nvoid trial() { kernel<<<1, 1>>>(); }\n"
 
     @classmethod
     def normal_target(cls, name: str) -> str:
-        return name
+        return targets.normal(name)
+
+    @classmethod
+    def configured_target(cls) -> str | None:
+        return targets.configured() or (driver.only_architecture() if cls.device_count() else None)
+
+    @classmethod
+    def device_target(cls, index: int) -> str:
+        return targets.normal(cls.torch_module().get_device_properties(index).gcnArchName)
+
+    @classmethod
+    def serves(cls, target: str, device_target: str) -> bool:
+        return targets.serves(target, device_target)
+
+    def family(self) -> SimtFamily:
+        header, waves = Path(__file__).with_name("hip.h"), targets.wave_sizes(self.target)
+        # With both sizes, the header asks the compiler, which makes one pass for each target.
+        macros = (("OKL_WARP", waves[0]),) if len(waves) == 1 or self.emulated else ()
+        return SimtFamily(header=header, suffix=".hip", launch_bytes=4000, macros=macros)
+
+    def emulator(self) -> Emulator:
+        flags = [f"-DOKL_EMULATED_WARP={targets.wave_sizes(self.target)[0]}"]
+        return Emulator(shipped_emulator("simt"), cores=3, flags=flags, orders=3)
+
+    def toolchains(self) -> Iterable[Toolchain | str]:
+        from .hipcc import toolchains
+
+        return toolchains(self.target)
+
+    @classmethod
+    def gpus_present(cls) -> int:
+        return len(driver.architectures())
+
+    @classmethod
+    def devices_present(cls) -> int:
+        return driver.left_visible(super().devices_present())
 
     @classmethod
     def core_count(cls, index: int) -> int:
         return int(cls.torch_module().get_device_properties(index).multi_processor_count)
+
+    @classmethod
+    def versions(cls) -> dict[str, str]:
+        return {"driver": driver.description(), **super().versions()}

@@ -1,0 +1,100 @@
+"""Finds every installed copy of a GPU compiler."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from opkiln import SettingError
+from opkiln.backend import setting
+
+SYSTEM_ROOT = Path("/")
+_FAST_MATH = re.compile(r"fast.math|-Ofast|ftz=true|prec.(div|sqrt)=false")
+
+
+class Found(NamedTuple):
+    path: Path
+    origin: str  # words that follow "it"
+    variable: str | None = None  # that named it
+
+    def refusal(self, problem: str) -> str:
+        """Words for a compiler that will not do. One that the user named has no substitute, so that raises."""
+        if self.variable:
+            raise SettingError(
+                f"{self.variable}={setting(self.variable)!r} names {self.path}, which {problem}. "
+                "Mend it, or unset it to let opkiln choose."
+            )
+        return f"{self.path} {problem}"
+
+
+class Places(NamedTuple):
+    """Each pattern is a glob."""
+
+    program: str
+    variables: Sequence[str]
+    under_variable: Sequence[str]
+    in_packages: Sequence[str]
+    in_system: Sequence[str]
+
+
+def numbers(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text)))
+
+
+def dotted(version: Sequence[int]) -> str:
+    return ".".join(map(str, version))
+
+
+def _programs(folder: Path, patterns: Iterable[str], program: str) -> Iterator[Path]:
+    for pattern in patterns:
+        try:
+            matches = sorted(folder.glob(pattern), key=lambda match: numbers(str(match)), reverse=True)
+        except OSError:
+            continue
+        yield from (match.absolute() / program for match in matches if shutil.which(match.absolute() / program))
+
+
+def installed(places: Places) -> list[Found]:
+    """The one that a variable names, or else all that there are."""
+    program = places.program
+    for variable in places.variables:
+        if text := setting(variable):
+            for path in _programs(Path(os.path.expanduser(text)), places.under_variable, program):  # noqa: PTH111
+                return [Found(path, f"is named by {variable}", variable)]
+            raise SettingError(
+                f"{variable}={text!r} has no {places.under_variable[0]}/{program}. "
+                "Mend it, or unset it to let opkiln choose."
+            )
+    on_path = [Path(folder) for folder in (setting("PATH") or "").split(os.pathsep) if folder]
+    environments = [Path(prefix) for prefix in (sys.prefix, setting("CONDA_PREFIX")) if prefix]
+    searches: list[tuple[str, list[Path], Sequence[str]]] = [
+        ("is installed by pip", [Path(folder) for folder in sys.path], places.in_packages),
+        ("is in the Python or conda environment", environments, ["bin"]),
+        ("is installed on the system", [SYSTEM_ROOT], places.in_system),
+    ]
+    found = [Found(folder.absolute() / program, "is on PATH") for folder in on_path]
+    found = [each for each in found if shutil.which(each.path)]
+    for origin, folders, patterns in searches:
+        found += [Found(path, origin) for folder in folders for path in _programs(folder, patterns, program)]
+    distinct: dict[Path, Found] = {}
+    for each in found:
+        distinct.setdefault(each.path.resolve(), each)
+    return list(distinct.values())
+
+
+def followed(path: Path) -> Path:
+    """A compiler finds its parts beside its own file. A link to a launcher, such as ccache, must stay a link."""
+    real = path.resolve()
+    return real if real.name == path.name else path
+
+
+def users_flags(*variables: str) -> dict[str, str]:
+    """Variables that the compiler reads itself. As part of a toolchain, a change in them makes a new build."""
+    flags = {variable: text for variable in variables if (text := setting(variable))}
+    for variable, text in flags.items():
+        if _FAST_MATH.search(text):
+            raise SettingError(f"{variable}={text!r} turns on fast maths, which would make kernels wrong. Unset it.")
+    return flags

@@ -1,0 +1,78 @@
+"""What the CUDA, ROCm and XPU builders share: how they meet torch."""
+
+from __future__ import annotations
+
+import re
+import sys
+from abc import abstractmethod
+from contextlib import AbstractContextManager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, ClassVar
+
+from opkiln.backend import CannotBuildError, DeviceOpBuilder
+
+
+def torch_built_with(kind: str) -> str | None:
+    """torch.version's `cuda`, `hip` or `xpu`, without importing torch."""
+    if version := getattr(sys.modules.get("torch"), "version", None):
+        return getattr(version, kind, None) or None
+    try:
+        spec = find_spec("torch")
+        text = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
+    except (OSError, ValueError):
+        return None
+    found = re.search(rf"""^{kind}\b[^=\n]*= *['"](.+)['"]""", text, re.MULTILINE)
+    return found and found[1]
+
+
+class GPUOpBuilder(DeviceOpBuilder):
+    torch_build: ClassVar[str]  # the attribute of torch.version that a build for these GPUs sets
+    shares_runtime: ClassVar[bool] = True  # a library links to the same runtime as torch does
+
+    @classmethod
+    @abstractmethod
+    def gpus_present(cls) -> int:
+        """How many the machine has, whether or not torch can use them."""
+
+    @classmethod
+    def devices_present(cls) -> int:
+        # Many machines have a GPU only for their screen, which must not make this the default backend.
+        gpus = cls.gpus_present()
+        return gpus if gpus and torch_built_with(cls.torch_build) else 0
+
+    @classmethod
+    def _idle_gpus(cls) -> str | None:
+        if (gpus := cls.gpus_present()) and not torch_built_with(cls.torch_build):
+            return f"this machine has {gpus} {cls.backend} GPU{'s' * (gpus > 1)}, but no {cls.backend} build of torch"
+        return None
+
+    @classmethod
+    def import_framework(cls) -> Any:
+        if problem := cls._idle_gpus():
+            raise CannotBuildError(f"{problem}. Install one.")
+        return super().import_framework()
+
+    @classmethod
+    def before_loading(cls) -> None:
+        # torch brings its own copy of the runtime. Loaded first, it is the one that the library finds too.
+        if cls.shares_runtime and torch_built_with(cls.torch_build):
+            cls.import_framework()
+
+    @classmethod
+    def versions(cls) -> dict[str, str]:
+        built = torch_built_with(cls.torch_build)
+        return {"torch's runtime": built or cls._idle_gpus() or "none"}
+
+    @classmethod
+    def on_device(cls, index: int) -> AbstractContextManager[Any]:
+        module = cls.torch_module()
+        # The same as `device`, without parsing its argument.
+        guard: AbstractContextManager[Any] = getattr(module, "_DeviceGuard", module.device)(index)
+        return guard
+
+    @classmethod
+    def stream(cls, index: int) -> int:
+        # The public way makes a Stream object, which takes as long as a launch.
+        read = getattr(getattr(sys.modules["torch"], "_C", None), f"_{cls.device_type}_getCurrentRawStream", None)
+        return int(read(index)) if read else super().stream(index)

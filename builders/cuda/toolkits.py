@@ -1,0 +1,90 @@
+"""The CUDA toolkits on this machine, and what each can do."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from opkiln.backend import program_output
+
+from .._gpu_compilers import Found, Places, dotted, followed, numbers
+from .hosts import Range, hosts
+
+PLACES = Places(
+    "nvcc",
+    variables=["CUDA_HOME", "CUDA_PATH"],
+    under_variable=["bin"],
+    in_packages=["nvidia/cu[0-9]*/bin"],
+    in_system=["usr/local/cuda/bin", "usr/local/cuda-*/bin", "opt/cuda/bin", "usr/lib/cuda/bin"],
+)
+_OLDEST = (11, 1)
+
+
+class Unsuitable(Exception):
+    """Its message goes on from nvcc's path."""
+
+
+class Toolkit(NamedTuple):
+    found: Found
+    command: Path  # perhaps a wrapper script, which may set what nvcc needs
+    folder: Path  # of the real nvcc
+    version: tuple[int, ...]
+    architectures: frozenset[int]
+    host_range: Range
+    runtime: Path
+
+    def __str__(self) -> str:
+        return f"nvcc {dotted(self.version)}"
+
+    @property
+    def suffixes(self) -> list[str]:
+        return [suffix for suffix, since in (("", _OLDEST), ("a", (12, 0)), ("f", (12, 9))) if self.version >= since]
+
+    @property
+    def parts(self) -> list[Path]:
+        """The files that decide what a build gives. pip upgrades some of them apart from the others."""
+        programs = (self.folder / name for name in ("nvcc", "ptxas", "../nvvm/bin/cicc"))
+        return [self.runtime, *filter(Path.is_file, programs)]
+
+
+def _own_settings(nvcc: Path) -> str:
+    """The variables that nvcc works out for itself. It prints none without a host compiler."""
+    for host in hosts(nvcc.parent):
+        listing = program_output([str(nvcc), "--dryrun", "-ccbin", host.path, "-E", "-x", "cu", os.devnull]) or ""
+        if "_HERE_=" in listing:
+            return listing
+    return ""
+
+
+def _runtime(folders: list[Path]) -> Path:
+    # The static one is best: a library then loads on a machine with no toolkit, and beside any torch.
+    for pattern in ("libcudart_static.a", "libcudart.so", "libcudart.so.*"):
+        for folder in folders:
+            for file in sorted(filter(Path.is_file, folder.glob(pattern))):
+                return file
+    raise Unsuitable("has no libcudart in lib, lib64 or targets/")
+
+
+def inspected(found: Found) -> Toolkit:
+    command = followed(found.path)
+    listing = _own_settings(command)
+    here = re.search(r"_HERE_=(/.*)", listing)
+    folder = Path(here[1]).resolve() if here and Path(here[1], "nvcc").is_file() else command.parent
+    # Answers are remembered for each file, so they are asked of the real one, which a wrapper can outlive.
+    release = re.search(r"release \d+\.\d+, V([\d.]+)", program_output([str(folder / "nvcc"), "--version"]) or "")
+    if not release:
+        raise Unsuitable("does not answer as nvcc")
+    version = numbers(release[1])
+    if version < _OLDEST:
+        raise Unsuitable(f"is nvcc {dotted(version)}, and {dotted(_OLDEST)} or later is needed")
+    known = re.findall(r"sm_(\d+)", program_output([str(folder / "nvcc"), "--list-gpu-code"]) or "")
+
+    root = folder.parent
+    machine = os.uname().machine
+    tops = [root, *(root / "targets" / f"{name}-linux" for name in [machine, *["sbsa"] * (machine == "aarch64")])]
+    libraries = [top / name for top in tops for name in ("lib64", "lib")]
+    libraries += map(Path, re.findall(r'"-L([^"]+)"', listing) + re.findall(r"\s-L(\S+)", listing))
+    includes = [*(top / "include" for top in tops), *map(Path, re.findall(r'"-I([^"]+)"', listing))]
+    configs = filter(Path.is_file, (each / "crt/host_config.h" for each in [*includes, command.parents[1] / "include"]))
+    host_range = Range.of(next((config.read_text(errors="replace") for config in configs), ""))
+    return Toolkit(found, command, folder, version, frozenset(map(int, known)), host_range, _runtime(libraries))
