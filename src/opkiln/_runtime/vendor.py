@@ -33,7 +33,9 @@ class VendorCall(PlainCall):
 
     def run(self, values: Sequence[Any]) -> Any:
         if self.check_overlap:
-            self.check_overlap(self.arguments.adapter.addresses(self.arguments.tensors(values)))
+            adapter, tensors = self.arguments.adapter, self.arguments.tensors(values)
+            self.check_overlap(adapter.addresses(tensors))
+            adapter.mark_written([tensors[position] for position in self.written])  # fused optimizers do not
         return self.vendor.run(self.named(values))
 
 
