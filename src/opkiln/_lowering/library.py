@@ -14,6 +14,7 @@ class Export(NamedTuple):
     symbol: str
     title: str
     routine: Routine
+    weights: frozenset[str] = frozenset()  # the arguments that are likely to be broadcast. Only a hint for speed
 
 
 class LibrarySource(NamedTuple):
@@ -31,13 +32,14 @@ def _describe_operand(routine: Routine, number: int) -> list[int]:
 
 def lower(definition: Definition, variants: Sequence[Variant]) -> LibrarySource:
     source = LibrarySource([], {})
+    weights = frozenset(definition._default_weights() if definition.weights is None else definition.weights)
     for number, variant in enumerate(variants):
         program, name = definition.program(variant.structure), definition.describe(variant)
         directions: list[Direction] = ["forward", "backward"] if program.differentiable else ["forward"]
         for direction in directions:
             routine = schedule(program, variant.dtypes, direction)
             symbol = f"okl_{direction}{number}"
-            source.routines.append(Export(symbol, f"{definition.name}, {direction}: {name}", routine))
+            source.routines.append(Export(symbol, f"{definition.name}, {direction}: {name}", routine, weights))
             reads = autodiff.backward(program).reads if direction == "backward" else {}
             source.manifest.setdefault(name, {})[direction] = {
                 "symbol": symbol,

@@ -1,0 +1,115 @@
+"""Decides how much of a row each thread holds, and when it loads each operand."""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from opkiln._dtypes import SIZES
+from opkiln._graph.nodes import ELEMENT, UNIFORM, ancestors
+from opkiln._lowering.instructions import Instruction
+from opkiln._lowering.schedule import Kernel, Routine, Store
+
+_PACK_BYTES = 16
+_BYTES_IN_FLIGHT = 32  # for each thread; about what hides the memory's latency
+_ROW_REGISTERS = 64  # of the 128 that a thread of the largest block may have
+_ROW_COLUMNS = 32  # for each thread. More would only compile more slowly
+_STAGED_SUMS = 16  # for each thread and gradient, so that the largest block stages them in 32 KB
+_MOST_SUMMED = 3  # gradients that the vector kernels sum in registers
+
+
+class Sweep(NamedTuple):
+    """One pass over a row. Its loads are lists of operands."""
+
+    body: list[Instruction]
+    reductions: list[Instruction]
+    row_reductions: list[Instruction]
+    stores: list[Store]
+    after: list[Instruction]
+    loads: list[int]
+    reloads: list[int]  # already in registers, unless the row has several chunks
+    early_loads: list[int]  # for a later pass, if the row is one chunk
+    late_loads: list[int]  # weights that only this pass reads, which come from the cache a slot at a time
+    prefetches: list[int]  # of the next row
+
+
+def _power_of_two(most: int) -> int:
+    return 1 << max(most, 1).bit_length() - 1
+
+
+class Design:
+    def __init__(self, routine: Routine, weights: Collection[str]) -> None:
+        self.routine = routine
+        kernels = routine.kernels
+        written = {number for kernel in kernels for number in kernel.writes}
+        used = written.union(*(kernel.reads for kernel in kernels))
+        operands = {n: each.buffer for n, each in enumerate(routine.operands) if n in used and each.level == ELEMENT}
+        self._weights = {n for n, each in operands.items() if each.name in weights and n not in written}
+        self.gradients = [n for n, each in operands.items() if each.role == "gradient"]
+        summed = [n for n in self.gradients if operands[n].name.removeprefix("grad_") in weights]
+        self.summed = summed if len(summed) <= _MOST_SUMMED else []
+        self.uses = [
+            "OKL_PACKED_AND_SUMMED" if n in self.summed else "OKL_PACKED" if n in operands else "OKL_UNUSED"
+            for n in range(len(routine.operands))
+        ]
+        self.whole_rows = any(
+            kernel.stores or kernel.row_totals or any(not r.is_total for loop in kernel.loops for r in loop.reductions)
+            for kernel in kernels
+            if kernel.level != UNIFORM
+        )
+        # Every block of a later kernel reads all the partial results, whereas a run-once kernel is one block.
+        is_reread = any(each.is_total for kernel in kernels if kernel.level != UNIFORM for each in kernel.uniform)
+        self.most_blocks = 12 if is_reread else 96 if routine.totals else 0
+
+        data = operands.keys() - self._weights - set(summed) or operands.keys()
+        widest = max(map(self._column_bytes, data), default=_PACK_BYTES)
+        self.pack = min(max(_PACK_BYTES // widest, 1), _STAGED_SUMS // 2 if self.summed else _PACK_BYTES)
+        looped = [kernel for kernel in kernels if kernel.loops]
+        self.slots = min(map(self._slots, looped), default=1)
+        self.general_slots = min(map(self._general_slots, looped), default=1)
+
+    def _column_bytes(self, number: int) -> int:
+        operand = self.routine.operands[number]
+        return SIZES[operand.buffer.dtype] * operand.lanes
+
+    def _bytes(self, numbers: Iterable[int]) -> int:
+        return self.pack * sum(map(self._column_bytes, numbers))
+
+    def _slots(self, kernel: Kernel) -> int:
+        sweeps = self.sweeps(kernel)
+        held = {number for sweep in sweeps for number in sweep.loads + sweep.reloads}
+        sums = [self.pack * self.routine.operands[number].lanes for number in self.summed if number in kernel.writes]
+        if self.whole_rows:
+            most = min(_ROW_REGISTERS // max(self._bytes(held) // 4 + sum(sums), 1), _ROW_COLUMNS // self.pack)
+        else:
+            streamed = self._bytes(held - self._weights) or self._bytes(held) or _BYTES_IN_FLIGHT
+            most = min(-(-_BYTES_IN_FLIGHT // streamed), _ROW_COLUMNS // self.pack)
+        return _power_of_two(min([most, *(_STAGED_SUMS // each for each in sums)]))
+
+    def _general_slots(self, kernel: Kernel) -> int:
+        reads = sum(self.routine.operands[number].level == ELEMENT for number in kernel.reads | kernel.writes)
+        return _power_of_two(8 // max(reads, 2))
+
+    def versions(self, kernel: Kernel) -> list[bool]:
+        """Whether each version of a kernel is the general one."""
+        return [False, True] if kernel.loops else [True]
+
+    def sweeps(self, kernel: Kernel) -> list[Sweep]:
+        """The CPU keeps costly values for a later pass. Here they are computed again: registers are dearer."""
+        bodies = []
+        for loop in kernel.loops:
+            roots = [each.inputs[0] for each in loop.reductions] + [v for store in loop.stores for v in store.values]
+            reached = ancestors(roots, lambda each: each.level < ELEMENT)
+            bodies.append([each for each in reached if each.level == ELEMENT])
+        reads = [{each.attribute[0] for each in body if each.op == "load"} for body in bodies]
+        later = set[int]().union(*reads[1:])
+        sweeps = []
+        for number, (loop, body, own) in enumerate(zip(kernel.loops, bodies, reads, strict=True)):
+            others = set[int]().union(*reads[:number], *reads[number + 1 :])
+            late = own & self._weights - others if number else set()
+            fresh = own & self._weights - set[int]().union(*reads[:number]) - late if number else own
+            early = set() if number else later - own - self._weights
+            # Sums leave room for few blocks, which cannot cover each other's waits.
+            ahead = (own | later) - self._weights if not number and later and self.summed else set()
+            of_rows = [each for each in loop.reductions if not each.is_total]
+            loads = map(sorted, (fresh, own - fresh - late, early, late, ahead))
+            sweeps.append(Sweep(body, loop.reductions, of_rows, loop.stores, loop.after, *loads))
+        return sweeps

@@ -1,0 +1,104 @@
+/* The host's side: chooses a kernel and a launch shape for each item, and starts kernels. */
+#ifndef OKL_SIMT_SHAPE_H
+#define OKL_SIMT_SHAPE_H
+
+#include "worker.h"
+
+enum {
+    OKL_USUAL_BLOCK = 256,
+    OKL_LARGEST_BLOCK = 512,
+    OKL_MOST_WORKERS = 1 << 16 /* of an item, which keeps a launch's threads countable in 32 bits */
+};
+
+/* An item's kind. The rest of it is the size of its blocks, in sixteenths of the largest. */
+enum { OKL_GENERAL = 1, OKL_STAGES_SUMS = 2, OKL_KIND_FLAGS = 4, OKL_BLOCK_UNIT = OKL_LARGEST_BLOCK / 16 };
+
+enum { OKL_UNUSED, OKL_PACKED, OKL_PACKED_AND_SUMMED }; /* what the vector kernels can do with an operand */
+
+/* What a routine's kernels were generated for. */
+struct okl_design {
+    int32_t pack, slots, general_slots; /* the general kernels' packs are one column */
+    bool whole_rows;
+    int32_t most_blocks; /* for each core, or 0. Whole-tensor reductions have a partial result for each block */
+    const uint8_t *uses;
+};
+
+static inline int64_t okl_power_of_two(int64_t least) { return least <= 1 ? 1 : (int64_t)2 << (63 - __builtin_clzll(least - 1)); }
+
+static bool okl_suits_vectors(const okl_design &design, const okl_item &item) {
+    if (item.width & (design.pack - 1)) return false;
+    for (int32_t n = 0; n < item.routine.operand_count; n++) {
+        int64_t low_bits = item.address(n);
+        if (design.uses[n] == OKL_UNUSED || !low_bits) continue;
+        if (item.mode(n)) {
+            if (design.uses[n] != OKL_PACKED_AND_SUMMED) return false;
+            continue;
+        }
+        const okl_operand &operand = item.routine.operands[n];
+        const int32_t column_bytes = operand.size * operand.lanes;
+        if (item.view(n).column_stride != column_bytes) return false;
+        if (operand.lanes > 1 && item.view(n).lane_stride != operand.size) return false;
+        for (int64_t axis = 0; axis < item.rank; axis++) low_bits |= item.strides(n)[axis];
+        if (low_bits & (okl_lesser(design.pack * column_bytes, 16) - 1)) return false;
+    }
+    return true;
+}
+
+/* A team that holds its row in one chunk, if any can. It depends on the width alone, and so do a row's bits. */
+static inline int64_t okl_team_for_row(int64_t packs, int64_t slots) {
+    const int64_t least = okl_greater(okl_pieces(packs, slots), okl_lesser(packs, 4)), unit = okl_greater(OKL_WIDEST_WARP, OKL_BLOCK_UNIT);
+    if (least <= unit) return okl_power_of_two(least);
+    return okl_pieces(okl_pieces(least, okl_pieces(least, OKL_LARGEST_BLOCK)), unit) * unit;
+}
+
+/* The largest team that leaves few threads idle at the end of a row. Small ones make fewer terms to sum. */
+static inline int64_t okl_team_for_pieces(int64_t packs, int64_t slots, int64_t rows, bool sums) {
+    const int64_t needed = okl_greater(okl_pieces(packs, slots), okl_lesser(packs, 4));
+    int64_t team = okl_lesser(okl_power_of_two(needed), sums ? 64 : OKL_USUAL_BLOCK);
+    while (team > 32 && okl_pieces(needed, team) * team > needed + needed / 8) team /= 2;
+    return okl_greater(team, OKL_USUAL_BLOCK / okl_lesser(okl_power_of_two(rows), OKL_USUAL_BLOCK));
+}
+
+static okl_cut okl_cut_for(const okl_design &design, const okl_context *context, const okl_item &item) {
+    const bool general = !okl_suits_vectors(design, item);
+    const int64_t pack = general ? 1 : design.pack, slots = general ? design.general_slots : design.slots;
+    const int64_t packs = item.width / pack, cores = context->threads;
+    bool sums = false;
+    for (int32_t n = 0; n < item.routine.operand_count; n++) sums |= item.mode(n) == OKL_EACH_WORKER;
+
+    int64_t team = design.whole_rows ? okl_team_for_row(packs, slots) : okl_team_for_pieces(packs, slots, item.rows, sums);
+    const int64_t most_workers = design.most_blocks ? okl_lesser(cores * design.most_blocks, OKL_MOST_WORKERS) : (int64_t)OKL_MOST_WORKERS;
+    int64_t span = item.width;
+    if (!design.whole_rows) {
+        // Sums stay in registers only while a worker has one chunk. Past that, a block must be one team.
+        if (sums && okl_pieces(packs, team * slots) > most_workers) team = OKL_USUAL_BLOCK;
+        // Two chunks halve the cost of finding the job. A list's tensors share a form if their spans are equal.
+        const int64_t chunks = okl_pieces(packs, team * slots), least = sums || item.rows > 1 ? 1 : design.most_blocks ? 8 : 2;
+        span = okl_greater(okl_pieces(chunks, most_workers), least) * team * slots * pack;
+    }
+    const bool is_shared = !(team & (team - 1)) && team < OKL_USUAL_BLOCK;
+    const int64_t teams = is_shared ? OKL_USUAL_BLOCK / team : 1, threads = teams * team;
+    const int64_t column_workers = okl_pieces(item.width, span), steps = okl_pieces(item.rows, teams);
+
+    int64_t blocks = most_workers;
+    // Each block leaves a row of terms, so there are only as many as can run at once.
+    if (sums) blocks = okl_lesser(blocks, cores * okl_greater((design.whole_rows && !general ? 512 : 1024) / threads, 1));
+    // Once the device is full, a block takes up to four rows in turn.
+    else blocks = okl_lesser(blocks, okl_greater(cores * 32, steps * column_workers / 4));
+    const int64_t turns = okl_pieces(steps, okl_greater(blocks / column_workers, 1));
+
+    const int64_t team_shift = is_shared ? __builtin_ctzll(team) : 16;
+    const int32_t kind = general * OKL_GENERAL + sums * OKL_STAGES_SUMS + (int32_t)(threads / OKL_BLOCK_UNIT - 1) * OKL_KIND_FLAGS;
+    return {team | teams << 16 | team_shift << 32, span, okl_pieces(steps, turns), column_workers, kind};
+}
+
+static thread_local const char *okl_last_error;
+static const char *okl_launch_error(okl_context *) { return okl_last_error; }
+
+template <class Kernel> static void okl_start_kind(okl_context *context, int32_t kind, const okl_launch &launch) {
+    const int32_t threads = (kind / OKL_KIND_FLAGS + 1) * OKL_BLOCK_UNIT;
+    const int64_t shared_bytes = okl_greater(Kernel::folds * OKL_FOLD_BYTES, kind & OKL_STAGES_SUMS ? threads * Kernel::sums * 4 : 0);
+    okl_last_error = okl_start<Kernel>(context, (int32_t)launch.words[OKL_JOBS], threads, (int32_t)shared_bytes, launch);
+}
+
+#endif

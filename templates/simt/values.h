@@ -1,0 +1,104 @@
+/* A thread's values: arithmetic, and packs of neighbouring elements as they lie in memory. */
+#ifndef OKL_SIMT_VALUES_H
+#define OKL_SIMT_VALUES_H
+
+#include "driver.h"
+
+#define OKL_UNROLL _Pragma("unroll")
+#define OKL_ROLLED _Pragma("unroll 1")
+
+OKL_DEVICE float okl_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+OKL_DEVICE uint32_t okl_bits(float x) { return __builtin_bit_cast(uint32_t, x); }
+
+/* A NaN in either argument is passed on. */
+template <class T> OKL_DEVICE T okl_maximum(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> OKL_DEVICE T okl_minimum(T a, T b) { return a < b || a != a ? a : b; }
+template <class T> OKL_DEVICE T okl_sign(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : T(0); }
+
+/* For results that are rounded to 16 bits: rounding the product costs up to |x| / 2 units in float32's last place. */
+OKL_DEVICE float okl_quick_exp(float x) { return okl_quick_exp2(x * 1.44269504f); }
+OKL_DEVICE float okl_quick_sigmoid(float x) { return okl_quick_reciprocal(1.0f + okl_quick_exp2(x * -1.44269504f)); }
+OKL_DEVICE float okl_sigmoid(float x) { return okl_quick_reciprocal(1.0f + OKL_MATH(exp)(-x)); }
+
+/* Towards zero, to the nearest of the type's ends, and 0 for NaN. */
+template <class T, T Low, T High> OKL_DEVICE T okl_saturate(float x) {
+    return x >= (float)High ? High : x > (float)Low ? (T)x : x == x ? Low : 0;
+}
+
+#ifndef OKL_HAS_BFLOAT16
+OKL_DEVICE uint32_t okl_rounded_high_half(float x) {
+    return x == x ? okl_bits(x) + 0x7fff + (okl_bits(x) >> 16 & 1) : 0x7fc00000;
+}
+OKL_DEVICE uint32_t okl_to_bfloat16(float low, float high) {
+    return okl_rounded_high_half(low) >> 16 | (okl_rounded_high_half(high) & 0xffff0000);
+}
+#endif
+
+#ifndef OKL_HAS_PREFETCH
+OKL_DEVICE void okl_prefetch(int64_t, bool) {}
+#endif
+
+OKL_DEVICE float okl_narrow_float16(float x) { return okl_from_float16((uint16_t)okl_to_float16(x, 0)); }
+OKL_DEVICE float okl_narrow_bfloat16(float x) { return okl_float(okl_to_bfloat16(0, x)); }
+
+template <int Dtype>
+constexpr int okl_size = Dtype == OKL_INT64                                                  ? 8
+                         : Dtype == OKL_FLOAT32 || Dtype == OKL_INT32                        ? 4
+                         : Dtype == OKL_INT8 || Dtype == OKL_UINT8 || Dtype == OKL_BOOL ? 1
+                                                                                             : 2;
+
+/* It starts as zeros, and stays so if a load is not wanted. It moves in pieces of up to 16 bytes. */
+template <int Dtype, int Count> struct okl_pack {
+    static constexpr int size = okl_size<Dtype>, bytes = size * Count, piece = bytes < 16 ? bytes : 16;
+    uint32_t words[(bytes + 3) / 4] = {};
+
+    OKL_DEVICE void load(int64_t at, bool wanted) {
+        if constexpr (bytes == piece) okl_read<piece>(words, at, wanted);
+        else OKL_UNROLL for (int n = 0; n < bytes; n += piece) okl_read<piece>(words + n / 4, at + n, wanted);
+    }
+
+    OKL_DEVICE void store(int64_t at, bool wanted) const {
+        if constexpr (bytes == piece) okl_write<piece>(words, at, wanted);
+        else OKL_UNROLL for (int n = 0; n < bytes; n += piece) okl_write<piece>(words + n / 4, at + n, wanted);
+    }
+
+    OKL_DEVICE auto operator[](int n) const {
+        const uint32_t word = words[n * size / 4], low = word >> n * size % 4 * 8;
+        if constexpr (Dtype == OKL_FLOAT32) return okl_float(word);
+        else if constexpr (Dtype == OKL_FLOAT16) return okl_from_float16((uint16_t)low);
+        else if constexpr (Dtype == OKL_BFLOAT16) return okl_float(n % 2 ? word & 0xffff0000 : word << 16);
+        else if constexpr (Dtype == OKL_INT64) return (int64_t)((uint64_t)words[2 * n + 1] << 32 | word);
+        else if constexpr (Dtype == OKL_INT32) return (int32_t)word;
+        else if constexpr (Dtype == OKL_INT16) return (int32_t)(int16_t)low;
+        else if constexpr (Dtype == OKL_INT8) return (int32_t)(int8_t)low;
+        else if constexpr (Dtype == OKL_UINT8) return (int32_t)(uint8_t)low;
+        else return (uint8_t)low != 0;
+    }
+};
+
+template <int Dtype, int Count, class T> OKL_DEVICE void okl_store(const T *values, int64_t at, bool wanted) {
+    okl_pack<Dtype, Count> pack;
+    constexpr int size = okl_size<Dtype>;
+    OKL_UNROLL for (int n = 0; n < Count; n += Dtype == OKL_FLOAT16 || Dtype == OKL_BFLOAT16 ? 2 : 1) {
+        uint32_t &word = pack.words[n * size / 4];
+        if constexpr (Dtype == OKL_FLOAT32) word = okl_bits(values[n]);
+        else if constexpr (Dtype == OKL_FLOAT16) word = okl_to_float16(values[n], Count > 1 ? values[n + 1] : 0);
+        else if constexpr (Dtype == OKL_BFLOAT16) word = okl_to_bfloat16(values[n], Count > 1 ? values[n + 1] : 0);
+        else if constexpr (size >= 4) word = (uint32_t)values[n];
+        else word |= ((uint32_t)values[n] & ((1u << 8 * size) - 1)) << n * size % 4 * 8;
+        if constexpr (size == 8) pack.words[2 * n + 1] = (uint32_t)(values[n] >> 32);
+    }
+    pack.store(at, wanted);
+}
+
+template <int Dtype> OKL_DEVICE auto okl_load_one(int64_t at, bool wanted) {
+    okl_pack<Dtype, 1> pack;
+    pack.load(at, wanted);
+    return pack[0];
+}
+
+template <int Dtype, class T> OKL_DEVICE void okl_store_one(T value, int64_t at, bool wanted) {
+    okl_store<Dtype, 1>(&value, at, wanted);
+}
+
+#endif
