@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from opkiln import OpBuilder, OpkilnError
 from opkiln._build import compilers, templates
 from opkiln._build.obtain import obtain
-from opkiln._build.plan import BuildPlan, Recipe, Step, key_of
+from opkiln._build.plan import BuildPlan, Recipe, Step, Wanted, key_of
 from opkiln._errors import BuildError, SettingError
 from opkiln._graph.buffers import ABI_VERSION
 from opkiln._runtime.library import Launcher, Library
@@ -80,12 +81,13 @@ def _launcher(framework: str) -> Launcher:
     return CPULauncher(framework, _support_function)
 
 
-def _support_recipe(target: str) -> Recipe:
+def _support_recipe(target: str, rank: Callable[[str], int | None] | None = None) -> Recipe:
     def plan() -> BuildPlan:
         return _plan(target, _files("abi.h", "vector/pool.c", "scan.c"), "-pthread", {})
 
     op_key = key_of("support", target, ABI_VERSION)
-    return Recipe("the support library", "cpu", target, op_key, lambda: _build_key(target), plan, quiet=True)
+    wanted = rank and Wanted("the support library", [("1", "okl_pool_parallel"), ("1", "okl_scan")], rank)
+    return Recipe("the support library", "cpu", target, op_key, lambda: _build_key(target), plan, True, wanted)
 
 
 _support: list[Library] = []  # one serves the process
@@ -114,6 +116,9 @@ class CPUOpBuilder(OpBuilder):
     def _resolve_target(self, requested: str | None) -> str:
         return targets.resolve(requested)
 
+    def _rank(self, target: str) -> int | None:
+        return super()._rank(target) if self._requested_target or targets.is_chosen() else targets.rank(target)
+
     def _render(self, source: LibrarySource) -> dict[str, str]:
         from .source import units
 
@@ -133,7 +138,7 @@ class CPUOpBuilder(OpBuilder):
             raise SettingError(f"{problem} Change OPKILN_CPU_TARGET, or unset it.")
 
     def _build_support(self, verbose: bool, load: bool) -> None:
-        recipe = _support_recipe(self.target)
+        recipe = _support_recipe(self.target, self._rank)
         with contextlib.suppress(BuildError, SettingError):  # the op's own build will say what is wrong
             if not load:
                 obtain(recipe, verbose)

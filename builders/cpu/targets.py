@@ -42,6 +42,15 @@ def runnable() -> list[str]:
     return [name for name in here if all(features.get(feature) for feature in TIERS[name].features)]
 
 
+def is_chosen() -> bool:
+    return _settings.cpu_target() is not None
+
+
+def rank(name: str) -> int | None:
+    """How many tiers below this CPU's best; None for one that it cannot run."""
+    return runnable()[::-1].index(name) if name in runnable() else None
+
+
 def resolve(requested: str | None) -> str:
     setting = None if requested else _settings.cpu_target()
     given = requested or setting

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 from opkiln import _registry, _settings
 from opkiln._build import cache
 from opkiln._build.obtain import look_up, obtain
-from opkiln._build.plan import BuildPlan, Recipe, key_of
+from opkiln._build.plan import BuildPlan, Recipe, Wanted, key_of
 from opkiln._errors import ArgumentError, OpkilnError, OpNotImplementedError
 from opkiln._graph.buffers import ABI_VERSION
 from opkiln._language.definition import Definition, Variant
@@ -140,6 +140,7 @@ class OpBuilder(ABC):
             key_of(definition.name, contents, self.backend, target, ABI_VERSION),
             self._build_key,
             lambda: self._plan(_lowered(definition, variants)),
+            wanted=None if self.emulated else Wanted(definition.name, contents, self._rank),
         )
 
     def _loaded(self, op: Op, variant: Variant | None) -> Library | None:
@@ -165,6 +166,10 @@ class OpBuilder(ABC):
     @property
     def _library_target(self) -> str:
         return self.target
+
+    def _rank(self, target: str) -> int | None:
+        """How well a prebuilt library for that target serves: 0 is the best, and None will not do."""
+        return 0 if target == self.target else None
 
     def _target_is_known(self) -> bool:
         """Whether `target` opens no device."""

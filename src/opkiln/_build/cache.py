@@ -19,13 +19,14 @@ _ABANDONED_AFTER = 3600  # seconds; no build of ours takes this long
 class Entry(NamedTuple):
     folder: Path
     manifest: dict[str, Any]
+    wheel: str | None = None  # its name and version, for a prebuilt library
 
     @property
     def library(self) -> Path:
         return self.folder / str(self.manifest["library"])
 
 
-def _checksum(manifest: dict[str, Any]) -> str:
+def checksum(manifest: dict[str, Any]) -> str:
     return key_of(json.dumps({name: manifest[name] for name in manifest if name != "checksum"}, sort_keys=True))
 
 
@@ -34,7 +35,7 @@ def read(folder: Path) -> Entry | None:
     try:
         entry = Entry(folder, json.loads((folder / MANIFEST).read_bytes()))
         manifest = entry.manifest
-        if manifest["format"] != FORMAT or manifest["checksum"] != _checksum(manifest):
+        if manifest["format"] != FORMAT or manifest["checksum"] != checksum(manifest):
             return None
         return entry if file_digest(entry.library) == manifest["library_digest"] else None
     except (OSError, ValueError, KeyError, TypeError):
@@ -84,7 +85,7 @@ def publish(built: Path, recipe: Recipe, build_key: str, plan: BuildPlan) -> Ent
         "library_digest": file_digest(built / library),
         "exports": plan.exports,
     }
-    text = json.dumps({**manifest, "checksum": _checksum(manifest)})
+    text = json.dumps({**manifest, "checksum": checksum(manifest)})
     (built / MANIFEST).write_text(text)
     place = folders.writable_root() / "entries" / recipe.op_key / build_key
     for attempts_left in (2, 1, 0):

@@ -1,11 +1,11 @@
-"""From a recipe to a library: the cached one if there is one, else a new build."""
+"""From a recipe to a library: a prebuilt one, else a cached one, else a new build."""
 
 import contextlib
 import time
 from pathlib import Path
 
 from opkiln import _settings
-from opkiln._build import cache, folders, trials
+from opkiln._build import cache, folders, prebuilt, trials
 from opkiln._build.plan import Recipe
 from opkiln._errors import BuildError, CannotBuildError, SettingError
 
@@ -14,16 +14,20 @@ def look_up(recipe: Recipe) -> cache.Entry | str:
     """The entry to use, or the build key to build it under. Raises if neither can be had."""
     jit_allowed = _settings.jit_allowed()
     _settings.verbose()  # a bad value would stop the build, so the report must hear of it too
+    if entry := prebuilt.find(recipe):
+        return entry
     try:
         if not jit_allowed:
             raise CannotBuildError(
                 f"{recipe.title} is not in the cache, and OPKILN_JIT=0 forbids compiling. "
-                "Build it beforehand with `opkiln build`, or unset OPKILN_JIT."
+                "Build it beforehand with `opkiln build` or `opkiln wheel`, or unset OPKILN_JIT."
             )
         build_key = recipe.build_key()
-    except (BuildError, SettingError):
+    except (BuildError, SettingError) as error:
         if entry := cache.find(recipe.op_key, None):
             return entry
+        if refused := prebuilt.refusals(recipe):
+            error.args = (f"{error} The prebuilt {refused[0]}",)
         raise
     if entry := cache.find(recipe.op_key, build_key):
         return entry
@@ -38,7 +42,8 @@ def obtain(recipe: Recipe, verbose: bool = False) -> cache.Entry:
     verbose = verbose or _settings.verbose()
     found = look_up(recipe)
     if isinstance(found, cache.Entry):
-        cache.mark_used(found)
+        if not found.wheel:
+            cache.mark_used(found)
         if verbose:
             _settings.announce(f"found {recipe.title} in {found.folder}")
         return found

@@ -1,7 +1,7 @@
 """What a library is made from. The same plan serves an import, `opkiln build` and the report."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +22,14 @@ class BuildPlan(NamedTuple):
     environment: Mapping[str, str] = {}  # for the commands, beside the usual
 
 
+class Wanted(NamedTuple):
+    """The parts of an op key. A wheel's library serves if it has these variants, whatever else it has."""
+
+    op: str
+    contents: Sequence[tuple[str, str]]  # each variant's graph digest and description
+    rank: Callable[[str], int | None]  # of a library's target: 0 is the best, and None will not do
+
+
 class Recipe(NamedTuple):
     """A library's identity, and the way to its plan, which only a build needs.
 
@@ -36,6 +44,7 @@ class Recipe(NamedTuple):
     build_key: Callable[[], str]
     plan: Callable[[], BuildPlan]
     quiet: bool = False  # a helper library, whose build is not announced
+    wanted: Wanted | None = None  # without it, no wheel is asked
 
     @property
     def title(self) -> str:

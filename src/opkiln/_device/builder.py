@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from opkiln import _settings
+from opkiln._build import prebuilt
 from opkiln._build.plan import BuildPlan, key_of
 from opkiln._builder import OpBuilder
 from opkiln._errors import ArgumentError, BuildError, CannotBuildError, OpkilnError
@@ -180,12 +181,28 @@ class DeviceOpBuilder(OpBuilder):
 
         needed = self.device_target(device_index(device))
         if self._target_is_known() and self.serves(self.target, needed):
-            return self
+            return self if self._finds_the_right_wheel(needed) else type(self)(self.op, needed)
         if self._requested_target:
             raise ArgumentError(
                 f"the tensors are on {device}, which is {needed}, but the op was loaded for {self.target}."
             )
         return type(self)(self.op, needed)
+
+    def _finds_the_right_wheel(self, device_target: str) -> bool:
+        """A wheel can serve a device but not all of a configured list, or a target but not a device beyond it."""
+        offered = {target for op in self.op._ops for target in prebuilt.targets(op._definition.name, self.backend)}
+        taken = {target for target in offered if self._rank(target) is not None}
+        fitting = {target for target in offered if self._serves_all(target, device_target)}
+        return taken <= fitting and bool(taken or not fitting or self._requested_target)
+
+    def _serves_all(self, target: str, wanted: str) -> bool:
+        try:
+            return target == wanted or all(self.serves(target, each) for each in wanted.split(","))
+        except OpkilnError:  # a chip that only a later release knows
+            return False
+
+    def _rank(self, target: str) -> int | None:
+        return int(target != self.target) if self._serves_all(target, self.target) else None
 
     @property
     def _library_target(self) -> str:

@@ -4,7 +4,7 @@ import ctypes
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
-from opkiln._build import cache
+from opkiln._build import cache, prebuilt
 from opkiln._build.obtain import obtain
 from opkiln._build.plan import Recipe
 from opkiln._errors import BuildError
@@ -65,7 +65,9 @@ class Library:
                 self.handle = ctypes.CDLL(str(self.entry.library), mode)
                 return
             except OSError as error:
-                if cache.read(self.entry.folder):  # otherwise it was pruned just now, and can be built again
+                if self.entry.wheel:
+                    prebuilt.pass_over(self.entry, str(error))
+                elif cache.read(self.entry.folder):  # otherwise it was pruned just now, and can be built again
                     raise BuildError(
                         f"{recipe.title} was built, but cannot be loaded: {error}. If its folder forbids "
                         "running programs, set OPKILN_CACHE_DIR; else run `opkiln cache clear`."
