@@ -5,26 +5,65 @@ import ctypes
 import math
 import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/<pid>/stat
+_PROC, _CGROUP_ROOT = Path("/proc"), Path("/sys/fs/cgroup")
+_MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
 
 
-def _cgroup_cores() -> float:
-    root = Path("/sys/fs/cgroup")
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((root / name).read_text() for name in files).split())
-            if quota > 0:
-                return math.ceil(quota / period)
-    return math.inf
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except (OSError, ValueError):
+        return ""
+
+
+def _field(path: Path, name: str) -> int | None:
+    """From a file that has a name and a number on each line."""
+    lines = (line.split() for line in _read(path).splitlines())
+    return next((int(words[1]) for words in lines if words[1:] and words[0] == name and words[1].isdecimal()), None)
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's groups and all above them, in both versions of cgroups. A limit may be on any."""
+    groups = {"": "/", controller: "/"}  # in a container, its own group is often mounted as the root
+    for line in _read(_PROC / "self/cgroup").splitlines():
+        controllers, _, group = line.partition(":")[2].partition(":")
+        groups |= {name: group for name in controllers.split(",") if name in groups}
+    for mount, group in groups.items():
+        relative = Path(group.lstrip("/"))
+        yield from (_CGROUP_ROOT / mount / each for each in (relative, *relative.parents))
+
+
+def _cgroup_cores() -> Iterator[int]:
+    for group in _cgroups("cpu"):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(ValueError):
+                quota, period = map(int, " ".join(_read(group / name) for name in files).split())
+                if quota > 0:
+                    yield math.ceil(quota / period)
 
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return int(min(cores, _cgroup_cores()))
+    return min([cores, *_cgroup_cores()])
+
+
+def free_memory() -> float:
+    """The bytes that new processes can use before the machine, or a cgroup, runs out."""
+    kilobytes = _field(_PROC / "meminfo", "MemAvailable:")
+    rooms = [math.inf if kilobytes is None else kilobytes * 1024]
+    for group in _cgroups("memory"):
+        for limit, usage, prefix in _MEMORY_FILES:
+            with contextlib.suppress(ValueError):
+                room = int(_read(group / limit)) - int(_read(group / usage))
+                # Usage counts cached files, which the kernel drops before it kills anything.
+                cached = (_field(group / "memory.stat", f"{prefix}{kind}_file") for kind in ("active", "inactive"))
+                rooms.append(room + sum(filter(None, cached)))
+    return min(rooms)
 
 
 def may_be_forked() -> bool:

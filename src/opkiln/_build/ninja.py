@@ -15,6 +15,14 @@ from opkiln._errors import BuildError, CannotBuildError
 
 _DIAGNOSTIC = re.compile(r"\b(error|fatal)\b|undefined reference|cannot find|not found|killed", re.IGNORECASE)
 _OUT_OF_SPACE = ("No space left", "File size limit", "File too large", "Disk quota")
+# As the shell, gcc, clang and nvcc put it when they, or a program of theirs, get SIGKILL.
+_KILLED = re.compile(r"(^|: )Killed\b|\d Killed\b|died due to signal 9\b")
+_TELL_OF_A_KILL = "|| { status=$?; [ $status != 137 ] || echo Killed; exit $status; }"
+_KILL_ADVICE = (
+    "the compiler was killed (signal 9, or status 137), which most often means that memory ran out. "
+    "Free some, or set MAX_JOBS=1"
+)
+_JOB_BYTES = 1 << 30  # what a device's compiler may need for one file
 _NINJA_OWN = re.compile(r"FAILED:|ninja: (build stopped|Entering)|\[\d+/\d+\]")
 
 
@@ -33,8 +41,10 @@ def executable() -> str:
 
 
 def jobs() -> int:
+    if chosen := _settings.max_jobs():
+        return chosen
     # One more than the cores, or on two of them a library's third file would compile alone at the end.
-    return _settings.max_jobs() or _machine.usable_cores() + 1
+    return max(1, int(min(_machine.usable_cores() + 1, _machine.free_memory() / _JOB_BYTES)))
 
 
 def script(plan: BuildPlan) -> str:
@@ -45,7 +55,7 @@ def script(plan: BuildPlan) -> str:
             raise BuildError(f"a build command holds a line break, which ninja cannot run: {command!r}")
         lines += [
             f"build {step.output}: run {' '.join(step.inputs)}",
-            f"  line = {command.replace('$', '$$')}",
+            f"  line = {command} {_TELL_OF_A_KILL}".replace("$", "$$"),
         ]
     return "\n".join(lines) + "\n"
 
@@ -91,4 +101,6 @@ def first_diagnostic(output: str) -> str:
     echoes = {number + 1 for number, line in enumerate(lines) if line.startswith("FAILED:")}
     said = [line.strip() for n, line in enumerate(lines) if n not in echoes and not _NINJA_OWN.match(line)]
     said = [line for line in said if line]
+    if any(map(_KILLED.search, said)):
+        return _KILL_ADVICE
     return next(filter(_DIAGNOSTIC.search, said), said[0] if said else "the compiler failed silently")[:400]

@@ -88,8 +88,10 @@ def output(
     except OSError as error:
         raise Unusable(f"cannot be started ({error.strerror})") from None
     printed, said = done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
+    if done.returncode in (-9, 137):
+        said += "\nKilled"
     if failure is None:
-        if done.returncode < 0 or done.returncode == 127:  # killed, or a library of its own is missing
+        if done.returncode < 0 or done.returncode in (127, 137):  # killed, or a library of its own is missing
             raise Unusable(f"cannot be run ({first_diagnostic(said)})")
         return printed + said
     if done.returncode:
