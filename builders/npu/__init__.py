@@ -78,7 +78,9 @@ class NPUOpBuilder(DeviceOpBuilder):
 
     @classmethod
     def unreadable(cls, tensor: Any) -> str | None:
-        layout = sys.modules["torch"].ops.npu.get_npu_format.default(tensor)
+        torch = sys.modules["torch"]
+        with torch._C._DisableTorchDispatch():  # or a tracer would record the question
+            layout = torch.ops.npu.get_npu_format.default(tensor)
         if layout in _BASE_FORMATS:
             return None
         return (

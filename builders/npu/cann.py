@@ -36,10 +36,7 @@ _OLDER_BACKEND_FLAGS = (
     "-cce-aicore-dcci-insert-for-scalar=false",
 )
 
-REMEDY = (
-    "Install the CANN toolkit, and run `source set_env.sh` in its folder, such as /usr/local/Ascend/cann. "
-    "Without CANN, `opkiln selftest --backend npu --emulate` checks kernels on the CPU."
-)
+REMEDY = "Install the CANN toolkit, and run `source set_env.sh` in its folder, such as /usr/local/Ascend/cann."
 TRIAL_SOURCE = """\
 #include "acl/acl.h"
 #include "kernel_operator.h"
@@ -107,7 +104,8 @@ def _root_with_compiler() -> Path:
     found = root()
     if found is None:
         raise CannotBuildError(
-            f"CANN was not found: ASCEND_HOME_PATH is unset, and it is not in {', '.join(USUAL_ROOTS)}. {REMEDY}"
+            f"CANN was not found: ASCEND_HOME_PATH is unset, and it is not in {', '.join(USUAL_ROOTS)}. {REMEDY} "
+            "Without CANN, `opkiln selftest --backend npu --emulate` checks kernels on the CPU."
         )
     if _compilers(found):
         return found

@@ -61,11 +61,11 @@ class _GeGLU(torch.autograd.Function):
 
 
 def swiglu(call: Mapping[str, Any]) -> Any:
-    return _SwiGLU.apply(call["gate"], call["up"])
+    return _SwiGLU.apply(call["gate"], call["up"])  # type: ignore[no-untyped-call]
 
 
 def geglu(call: Mapping[str, Any]) -> Any:
     gate, up = call["gate"], call["up"]
     gate_is_left = gate.storage_offset() < up.storage_offset()
     halves = (gate, up) if gate_is_left else (up, gate)
-    return _GeGLU.apply(*halves, int(call["approximate"] == "tanh"), gate_is_left)
+    return _GeGLU.apply(*halves, int(call["approximate"] == "tanh"), gate_is_left)  # type: ignore[no-untyped-call]

@@ -1,0 +1,226 @@
+"""The first-use check, fallbacks and the commands, in new processes on a stand-in machine."""
+
+import json
+import shutil
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from npu.stand_in import toolkit
+from npu.stand_in.device import BUILT
+from support import run_python
+
+pytestmark = pytest.mark.npu
+
+# `use` gives the number of launches. A call makes one, so any more are the check's.
+PRELUDE = """
+import json, sys, warnings
+import torch
+import opkiln
+from opkiln import lang as kl
+from npu.stand_in import device
+
+device.install_driver(sys.argv[1])
+
+@opkiln.op(standard=[{"x": kl.float32}])
+def root(x: kl.Tensor):
+    return kl.sqrt(x)
+
+def use(x=None):
+    x = (torch.rand(300, 1000) + 2).npu() if x is None else x
+    with device.watching() as seen, warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        y = root(x)
+    torch.testing.assert_close(device.operators.on_host(y), device.operators.on_host(x).sqrt())
+    said = [str(each.message) for each in heard if each.category is opkiln.FallbackWarning]
+    print(json.dumps({"launches": seen.launches, "blocks": device.counter("blocks"), "warning": "".join(said)}))
+"""
+COMMAND = "from opkiln._cli import main\nsys.exit(main(sys.argv[2:]))"
+WHAT_TO_SEND = "the output of `opkiln report` and of `opkiln selftest --backend npu --json`"
+
+
+class Machine:
+    def __init__(self, folder):
+        self.cache, self.driver = folder / "cache", folder / "driver"
+        self.cann = toolkit.sharing(BUILT, folder / "cann", "9.1.0")
+        for node in ("davinci0", "davinci1", "davinci_manager"):
+            toolkit.write(self.driver / node, "")
+        self.set_driver("25.2.0")
+
+    def set_driver(self, version):
+        toolkit.write(self.driver / "version.info", f"Version={version}\n")
+
+    def run(self, code, *args, prelude=PRELUDE, check=True, **environment):
+        environment = {
+            "OPKILN_CACHE_DIR": self.cache,
+            "OPKILN_FALLBACK": None,
+            "ASCEND_HOME_PATH": self.cann,
+            "PYTHONPATH": Path(__file__).parents[1],
+        } | environment
+        return run_python(prelude + textwrap.dedent(code), self.driver, *args, env=environment, check=check)
+
+    def uses(self, code="use()", **environment):
+        return [json.loads(line) for line in self.run(code, **environment).stdout.splitlines() if line[:1] == "{"]
+
+    def checks(self, **environment):
+        [seen] = self.uses(**environment)
+        assert seen["launches"] and not seen["warning"]
+        return seen["launches"] > 1
+
+    def compiles(self):
+        return (self.cann / "bisheng.log").read_text().count("kernels0.asc")
+
+
+@pytest.fixture
+def machine(tmp_path):
+    return Machine(tmp_path)
+
+
+def test_the_check_runs_once_for_each_driver_and_toolkit(machine):
+    first, again, other_device = machine.uses("use(); use(); use(torch.rand(7).to('npu:1'))")
+    assert first["launches"] > 1 and again["launches"] == other_device["launches"] == 1
+    assert not machine.checks()
+    machine.set_driver("25.3.0")
+    assert machine.checks()
+    assert machine.compiles() == 1
+    toolkit.install_version(machine.cann, "9.2.0")
+    assert machine.checks()
+
+
+def test_one_library_serves_two_socs_and_is_checked_on_each(machine):
+    [b1] = machine.uses(STAND_IN_SOC="Ascend910B1")
+    [b3] = machine.uses(STAND_IN_SOC="Ascend910B3", OPKILN_JIT=0)
+    assert (b1["blocks"], b3["blocks"]) == (48, 40)
+    assert b1["launches"] > 1 and b3["launches"] > 1
+    assert machine.compiles() == 1
+
+
+def test_the_check_never_runs_during_a_capture(machine):
+    unchecked, outside, checked = machine.uses("""
+        x = torch.rand(9).npu()
+
+        def captured():
+            graph = torch.npu.NPUGraph()
+            with torch.npu.stream(torch.npu.Stream()):
+                graph.capture_begin()
+                use(x)
+                graph.capture_end()
+
+        captured(), use(x), captured()
+    """)
+    assert unchecked["launches"] == 0 and "Call the op once before the capture" in unchecked["warning"]
+    assert outside["launches"] > 1
+    assert (checked["launches"], checked["warning"]) == (1, "")
+
+
+def test_a_read_only_cache_is_checked_in_every_process(machine, tmp_path):
+    machine.run("opkiln.get_builder(root, 'npu', 'Ascend910B1').build()")
+    files = sorted(machine.cache.rglob("*"))
+    # Permissions do not bind root, so the refusal is made here.
+    read_only = f"""
+        import os
+        def refuse(event, args):
+            is_write = event in ("os.mkdir", "os.rename") or (event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR))
+            if is_write and any(str(each).startswith({str(machine.cache)!r}) for each in args[:2]):
+                raise OSError(30, "Read-only file system")
+        sys.addaudithook(refuse)
+        access = os.access
+        os.access = lambda path, mode, **more: access(path, mode, **more) and not (
+            mode & os.W_OK and str(path).startswith({str(machine.cache)!r})
+        )
+        use(), use()
+    """
+    for attempt in ("first", "second"):
+        (scratch := tmp_path / attempt).mkdir()
+        first, again = machine.uses(read_only, TMPDIR=scratch, XDG_CACHE_HOME=scratch)
+        assert first["launches"] > 1 and again["launches"] == 1 and not first["warning"]
+    assert machine.compiles() == 1
+    assert sorted(machine.cache.rglob("*")) == files
+
+
+def test_a_wrong_kernel_falls_back_and_stays_distrusted(machine):
+    first, again = machine.uses("use(); use()", STAND_IN_BISHENG="miscompile")
+    [later] = machine.uses()
+    assert first["launches"] and not again["launches"] and not later["launches"]
+    for seen in (first, later):
+        assert "failed the first-use check on npu:0" in seen["warning"] and WHAT_TO_SEND in seen["warning"]
+    [retried] = machine.uses("from opkiln._cli import main; main(['cache', 'prune']); use()")
+    assert retried["launches"] and "failed the first-use check" in retried["warning"]
+
+
+def test_rejected_source_falls_back_to_the_vendors_op_or_to_plain_ops(machine):
+    code = """
+        use()
+        from opkiln.ops import rms_norm
+        x = torch.rand(3, 8).npu()
+        with device.watching() as seen:
+            rms_norm(x, x[0])
+        assert seen.operators["npu_rms_norm"] == 1
+    """
+    done = machine.run(code, STAND_IN_BISHENG="reject", OPKILN_PREFER_GENERATED=1, OPKILN_NPU_TARGET="910b1")
+    seen = json.loads(done.stdout)
+    assert not seen["launches"]
+    assert "rms_norm runs as npu::npu_rms_norm, not as a generated kernel" in done.stderr
+    for warning in (seen["warning"], done.stderr):
+        assert "no matching function for call to 'DataCopyPad'" in warning and WHAT_TO_SEND in warning
+
+
+def test_the_older_driver(machine):
+    toolkit.install_bisheng(machine.cann, "older")
+    assert machine.checks()
+    assert "-xcce kernels0.asc" in (machine.cann / "bisheng.log").read_text()
+
+
+def test_a_first_generation_device_falls_back(machine):
+    code = """
+        use()
+        x = torch.rand(3, 16).npu()
+        with device.watching() as seen:
+            opkiln.ops.rms_norm(x, x[0])
+            opkiln.ops.rms_norm(x.bfloat16(), x[0].bfloat16())
+        assert seen.operators["npu_rms_norm"] == 1 and not seen.launches
+    """
+    [seen] = machine.uses(code, STAND_IN_SOC="Ascend910B")
+    assert not seen["launches"] and "(dav-1001) has no DataCopyPad" in seen["warning"]
+
+
+def test_selftest_passes_on_the_device_and_fails_a_wrong_kernel(machine):
+    command = ("selftest", "--backend", "npu", "--quick", "rms_norm")
+    passed = machine.run(COMMAND, *command).stdout
+    assert "passed" in passed and "failed" not in passed.replace("0 failed", "")
+    shutil.rmtree(machine.cache)
+    failed = machine.run(COMMAND, *command, check=False, STAND_IN_BISHENG="miscompile")
+    assert failed.returncode == 1 and "failed" in failed.stdout and "Traceback" not in failed.stderr
+
+
+def npu_section(report):
+    lines = report.partition("backend npu\n")[2].partition("\n\n")[0].splitlines()[1:]
+    return {name: value.strip() for name, _, value in (line.partition("  ") for line in lines)}
+
+
+def test_the_report(machine):
+    report = machine.run(COMMAND, "report").stdout
+    section = npu_section(report)
+    assert section.pop("compiler").startswith(f"bisheng of CANN 9.1.0 ({machine.cann}")
+    assert section == {
+        "devices": "2",
+        "driver": "25.2.0",
+        "CANN": "9.1.0",
+        "torch_npu": "2.13.0",
+        "collectives": "hccl",
+        "visible devices": "ASCEND_RT_VISIBLE_DEVICES",
+        "evidence": "run in emulation; never compiled by bisheng, never run on a device",
+    }
+    assert "[OKAY]" in report and "[NO] (" not in report
+
+
+def test_the_report_survives_torch_npu_breaking_import_torch(machine):
+    unsourced = dict.fromkeys(("LD_LIBRARY_PATH", "ASCEND_HOME_PATH", "ASCEND_OPP_PATH"))
+    options = {"prelude": "import sys\n", "OPKILN_BACKEND": "npu", **unsourced}
+    assert "libhccl.so" in machine.run("import torch", check=False, **options).stderr
+    section = npu_section(machine.run(COMMAND, "report", **options).stdout)
+    assert section["torch_npu"] == "2.13.0" and "source set_env.sh" in section["warning"]
+    selftest = machine.run(COMMAND, "selftest", "rms_norm", check=False, **options)
+    said = selftest.stdout + selftest.stderr
+    assert selftest.returncode and "source set_env.sh" in said and "Traceback" not in said
