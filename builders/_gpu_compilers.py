@@ -58,12 +58,12 @@ def _programs(folder: Path, patterns: Iterable[str], program: str) -> Iterator[P
 
 
 def installed(places: Places) -> list[Found]:
-    """The one that a variable names, or else all that there are."""
+    """Those that a variable names, or else all that there are."""
     program = places.program
     for variable in places.variables:
         if text := setting(variable):
-            for path in _programs(Path(os.path.expanduser(text)), places.under_variable, program):  # noqa: PTH111
-                return [Found(path, f"is named by {variable}", variable)]
+            if paths := list(_programs(Path(text), places.under_variable, program)):
+                return _distinct(Found(path, f"is named by {variable}", variable) for path in paths)
             raise SettingError(
                 f"{variable}={text!r} has no {places.under_variable[0]}/{program}. "
                 "Mend it, or unset it to let opkiln choose."
@@ -79,6 +79,10 @@ def installed(places: Places) -> list[Found]:
     found = [each for each in found if shutil.which(each.path)]
     for origin, folders, patterns in searches:
         found += [Found(path, origin) for folder in folders for path in _programs(folder, patterns, program)]
+    return _distinct(found)
+
+
+def _distinct(found: Iterable[Found]) -> list[Found]:
     distinct: dict[Path, Found] = {}
     for each in found:
         distinct.setdefault(each.path.resolve(), each)

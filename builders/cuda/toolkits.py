@@ -17,7 +17,7 @@ PLACES = Places(
     in_packages=["nvidia/cu[0-9]*/bin"],
     in_system=["usr/local/cuda/bin", "usr/local/cuda-*/bin", "opt/cuda/bin", "usr/lib/cuda/bin"],
 )
-_OLDEST = (11, 1)
+_OLDEST = (11, 7)  # for __grid_constant__
 
 
 class Unsuitable(Exception):

@@ -47,20 +47,24 @@ def _toolchains(found: Found, version: tuple[int, ...], why: str) -> Iterator[To
 
 def toolchains() -> Iterator[Toolchain | str]:
     needed = _torchs_release()
-    suitable = []
+    suitable, refused = [], []
     for found in installed(PLACES):
         banner = program_output([str(followed(found.path)), "--version"]) or ""
         release = re.search(r"DPC\+\+/C\+\+ Compiler (\d+\.\d+\.\d+)", banner)
         version = numbers(release[1]) if release else ()
         if not version:
-            yield found.refusal("does not answer as icpx")
+            refused.append((found, "does not answer as icpx"))
         elif version < _OLDEST:
-            yield found.refusal(f"is icpx {dotted(version)}, and {dotted(_OLDEST)} or later is needed")
+            refused.append((found, f"is icpx {dotted(version)}, and {dotted(_OLDEST)} or later is needed"))
         elif needed and (version[0] != needed[0] or version[:2] > needed):
             # The library runs on torch's SYCL runtime, which serves its own year's compilers up to itself.
-            yield found.refusal(f"is icpx {dotted(version)}, but torch runs on the SYCL runtime of {dotted(needed)}")
+            refused.append(
+                (found, f"is icpx {dotted(version)}, but torch runs on the SYCL runtime of {dotted(needed)}")
+            )
         else:
             suitable.append((found, version))
+    # One ONEAPI_ROOT may hold several releases.
+    yield from (f"{found.path} {problem}" if suitable else found.refusal(problem) for found, problem in refused)
     for found, version in sorted(suitable, key=lambda each: each[1][:2] != needed):
         fit = f"; it suits torch's SYCL runtime, {dotted(needed)}" if needed else ""
         yield from _toolchains(found, version, f"it {found.origin}{fit}")
