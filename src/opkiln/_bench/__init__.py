@@ -9,8 +9,7 @@ from tabulate import tabulate
 
 from opkiln import _settings
 from opkiln._bench.cases import Case, cases
-from opkiln._bench.timing import race
-from opkiln._builder import get_builder
+from opkiln._bench.devices import Device
 from opkiln._check import check
 from opkiln._op import OpLike
 
@@ -27,6 +26,9 @@ DEFAULT_OPS = (
 )
 SHAPES = ((512, 2048), (4096, 4096))
 DTYPES = ("float32", "bfloat16")
+_PEERS = ("eager", "compiled", "fused")
+
+Cases = Callable[[OpLike, int, int, torch.dtype, str], list[Case]]
 
 
 class Row(NamedTuple):
@@ -34,98 +36,109 @@ class Row(NamedTuple):
     shape: str
     dtype: str
     passes: str
-    seconds: dict[str, float]  # of opkiln, eager, copy, and perhaps compiled
+    seconds: dict[str, float]  # of opkiln, eager, copy, and perhaps compiled and fused
+    traffic: int = 0  # the fewest bytes that it could move, and what the copy moves
 
     @property
     def speedup(self) -> float:
-        """Over the faster peer."""
-        return (
-            min(self.seconds[peer] for peer in ("eager", "compiled") if peer in self.seconds) / self.seconds["opkiln"]
-        )
+        """Over the fastest peer."""
+        return min(self.seconds[peer] for peer in _PEERS if peer in self.seconds) / self.seconds["opkiln"]
+
+    @property
+    def of_copy(self) -> float:
+        return self.seconds["copy"] / self.seconds["opkiln"]
 
 
-def _tensors(value: Any) -> list[Any]:
+def tensors(value: Any) -> list[Any]:
     return [each for each in (value if isinstance(value, tuple | list) else [value]) if isinstance(each, torch.Tensor)]
 
 
-def _copy_of(size: int) -> Callable[[], object]:
-    """Moves `size` bytes, half read and half written, between buffers that are already in memory."""
-    source, target = torch.ones(max(size // 8, 1)), torch.ones(max(size // 8, 1))
-    return lambda: target.copy_(source)
+def directions(op: OpLike, case: Case) -> tuple[bool, ...]:
+    """The values that a Workload's `backward` may have."""
+    definition = op._ops[0]._definition
+    differentiable = definition.program(definition.standard_variants[0].structure).differentiable
+    return (False, True) if differentiable and case.constants < len(case.args) else (False,)
 
 
-def _time_case(kernel: Callable[..., Any], case: Case, backward: bool, with_compile: bool) -> dict[str, float]:
-    args = [each.detach() if isinstance(each, torch.Tensor) else each for each in case.args]
-    varying = [each for each in _tensors(args[: len(args) - case.constants]) if each.is_floating_point()]
-    results = _tensors(kernel(*args, **case.options))
-    cotangents = [torch.randn_like(each) for each in results if each.is_floating_point()]
-    # The least traffic: each tensor once, and for the backward pass once more, with the gradients.
-    size = sum(each.nbytes for each in _tensors(args) + results)
-    if backward:
-        size = 2 * size + sum(each.requires_grad_().nbytes for each in varying)
+class Workload:
+    """A case, ready for any function with its meaning to run."""
 
-    def timed(function: Callable[..., Any]) -> Callable[[], object]:
-        if not backward:
-            return lambda: function(*args, **case.options)
+    def __init__(self, kernel: Callable[..., Any], case: Case, backward: bool) -> None:
+        self.args = args = [each.detach() if isinstance(each, torch.Tensor) else each for each in case.args]
+        self._options, self._backward = case.options, backward
+        self._varying = [each for each in tensors(args[: len(args) - case.constants]) if each.is_floating_point()]
+        results = tensors(kernel(*args, **case.options))
+        self._cotangents = [torch.randn_like(each) for each in results if backward and each.is_floating_point()]
+        # The least traffic: each tensor once, and for the backward pass once more, with the gradients.
+        self.traffic = sum(each.nbytes for each in tensors(args) + results + [args[n] for n in case.updated])
+        if backward:
+            self.traffic = 2 * self.traffic + sum(each.requires_grad_().nbytes for each in self._varying)
+
+    def of(self, function: Callable[..., Any]) -> Callable[[], object]:
+        args, options = self.args, self._options
+        if not self._backward:
+            return lambda: function(*args, **options)
 
         def both() -> object:
-            outputs = [each for each in _tensors(function(*args, **case.options)) if each.is_floating_point()]
-            return torch.autograd.grad(outputs, varying, cotangents, allow_unused=True)
+            outputs = [each for each in tensors(function(*args, **options)) if each.is_floating_point()]
+            return torch.autograd.grad(outputs, self._varying, self._cotangents, allow_unused=True)
 
         return both
 
-    rivals = {"opkiln": timed(kernel), "eager": timed(case.peer), "copy": _copy_of(size)}
+
+def _time_case(
+    op: OpLike, case: Case, backward: bool, with_compile: bool, device: Device
+) -> tuple[dict[str, float], int]:
+    work = Workload(op, case, backward)
+    rivals = {"opkiln": work.of(op), "eager": work.of(case.peer), "copy": device.copy_of(work.traffic)}
     if with_compile:
         torch.compiler.reset()
-        rivals["compiled"] = timed(torch.compile(case.peer, dynamic=False))
-    return race(rivals)
+        rivals["compiled"] = work.of(torch.compile(case.peer, dynamic=False))
+    return device.race(rivals), work.traffic
 
 
 def measure(
-    ops: Sequence[OpLike], shapes: Sequence[tuple[int, int]], dtypes: Sequence[str], with_compile: bool
+    ops: Sequence[OpLike],
+    shapes: Sequence[tuple[int, int]],
+    dtypes: Sequence[str],
+    with_compile: bool,
+    device: Device | None = None,
+    cases_of: Cases = cases,
 ) -> list[Row]:
+    device = device or Device()
+    smallest = min(shapes, key=lambda shape: shape[0] * shape[1])
     rows = []
     for op in ops:
-        get_builder(op, "cpu").load()  # raises if calls would fall back
-        definition = op._ops[0]._definition
-        differentiable = definition.program(definition.standard_variants[0].structure).differentiable
-        for shape in shapes:
-            label = "{}x{}".format(*shape)
-            _settings.announce(f"timing {op.__name__} at {label}")
-            for dtype in dtypes:
-                torch.manual_seed(0)
-                for case in cases(op, *shape, getattr(torch, dtype)):
-                    if shape == min(shapes):
-                        check(op, *case.args, **case.options)
-                    for backward in (False, True)[: 1 + differentiable]:
-                        seconds = _time_case(op, case, backward, with_compile)
-                        rows.append(Row(case.name, label, dtype, "forward" + "+backward" * backward, seconds))
+        with device.kernels_of(op):
+            for shape in shapes:
+                label = "{}x{}".format(*shape)
+                _settings.announce(f"timing {op.__name__} at {label}")
+                for dtype in dtypes:
+                    torch.manual_seed(0)
+                    for case in cases_of(op, *shape, getattr(torch, dtype), device.name):
+                        if shape == smallest:
+                            check(op, *case.args, **case.options)
+                        for backward in directions(op, case):
+                            timed = _time_case(op, case, backward, with_compile, device)
+                            rows.append(Row(case.name, label, dtype, "forward" + "+backward" * backward, *timed))
     return rows
 
 
-def table(rows: Sequence[Row]) -> str:
-    timed = [name for name in ("opkiln", "eager", "compiled", "copy") if name in rows[0].seconds]
+def table(rows: Sequence[Row], device: Device | None = None) -> str:
+    timed = [name for name in ("opkiln", *_PEERS, "copy") if any(name in row.seconds for row in rows)]
     lines = [
         [
             *row[:4],
-            *(row.seconds[name] * 1e3 for name in timed),
+            *(row.seconds[name] * 1e3 if name in row.seconds else None for name in timed),
             row.speedup,
-            row.seconds["copy"] / row.seconds["opkiln"],
+            row.of_copy,
         ]
         for row in rows
     ]
-    headers = [
-        "op",
-        "shape",
-        "dtype",
-        "passes",
-        *(f"{name} ms" for name in timed),
-        "speed-up",
-        "of copy speed",
-    ]
+    headers = ["op", "shape", "dtype", "passes", *(f"{name} ms" for name in timed), "speed-up", "of copy speed"]
     text = tabulate(lines, headers, "github", floatfmt=[""] * 4 + [".3f"] * len(timed) + [".2f", ".0%"])
     speedups = [row.speedup for row in rows]
     return (
-        f"{text}\n\nSpeed-up over the faster peer, on {torch.get_num_threads()} threads: "
+        f"{text}\n\nSpeed-up over the faster peer, on {device or Device()}: "
         f"geometric mean {statistics.geometric_mean(speedups):.2f}, lowest {min(speedups):.2f}."
     )

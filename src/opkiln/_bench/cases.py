@@ -1,6 +1,6 @@
 """The arguments that each op is timed on, and what a torch user would write in its place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ class Case(NamedTuple):
     options: dict[str, Any]
     peer: Callable[..., Any]
     constants: int = 0  # how many of the last arguments take no gradient
+    updated: Sequence[int] = ()  # the arguments that are written as well as read
 
 
 def _rms_norm(x: Any, weight: Any) -> Any:
@@ -38,9 +39,9 @@ def _rope(x: Any, cos: Any, sin: Any, interleaved: bool) -> Any:
     return x * cos + torch.cat([-second, first], -1) * sin
 
 
-def cases(op: OpLike, rows: int, width: int, dtype: torch.dtype) -> list[Case]:
+def cases(op: OpLike, rows: int, width: int, dtype: torch.dtype, device: str = "cpu") -> list[Case]:
     def data(*shape: int) -> Any:
-        return torch.randn(shape or (rows, width)).to(dtype)
+        return torch.randn(shape or (rows, width), device=device).to(dtype)
 
     def gelus(args: list[Any], peer: Callable[..., Any]) -> list[Case]:
         return [
@@ -76,11 +77,12 @@ def cases(op: OpLike, rows: int, width: int, dtype: torch.dtype) -> list[Case]:
             args = [data(rows, width // head, head), data(rows, 1, head), data(rows, 1, head)]
             return [Case(name + " interleaved" * form, args, {"interleaved": form}, _rope, 2) for form in (False, True)]
         case "cross_entropy":
-            return [Case(name, [data(), torch.randint(width, (rows,))], {}, functional.cross_entropy, 1)]
-    return [_general_case(op, rows, width, dtype)]
+            target = torch.randint(width, (rows,), device=device)
+            return [Case(name, [data(), target], {}, functional.cross_entropy, 1)]
+    return [_general_case(op, rows, width, dtype, device)]
 
 
-def _general_case(op: OpLike, rows: int, width: int, dtype: torch.dtype) -> Case:
+def _general_case(op: OpLike, rows: int, width: int, dtype: torch.dtype, device: str) -> Case:
     """Made from the op's signature. Its peer is its own graph, as plain torch ops."""
     if not isinstance(op, Op):
         raise ArgumentError(f"bench cannot make up arguments for {op.__name__}, which is a composite of ops.")
@@ -92,7 +94,7 @@ def _general_case(op: OpLike, rows: int, width: int, dtype: torch.dtype) -> Case
         if parameter.name in forms:
             shape = (rows,) if parameter.per_row else (rows, width * forms[parameter.name].parts)
             kinds = {"float": dtype, "int": torch.int64, "bool": torch.bool}
-            values.append((torch.rand(shape) + 0.5).to(kinds[parameter.kind]))
+            values.append((torch.rand(shape, device=device) + 0.5).to(kinds[parameter.kind]))
         elif parameter.default is not REQUIRED or parameter.role == "tensor":
             values.append(None if parameter.role == "tensor" else parameter.default)
         else:
@@ -101,4 +103,7 @@ def _general_case(op: OpLike, rows: int, width: int, dtype: torch.dtype) -> Case
     options = dict(zip(signature.names[count:], values[count:], strict=True))
     [(arguments, _)] = op._dispatcher.checked(values)
     plain = PlainCall(arguments)
-    return Case(op.__name__, values[:count], options, lambda *args, **_: plain.run([*args, *values[count:]]))
+    updated = [n for n in range(count) if signature.parameters[n].mutable and values[n] is not None]
+    return Case(
+        op.__name__, values[:count], options, lambda *args, **_: plain.run([*args, *values[count:]]), updated=updated
+    )

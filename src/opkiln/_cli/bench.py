@@ -11,7 +11,8 @@ def run(options: Namespace) -> None:
     if find_spec("torch") is None:
         raise OpkilnError("bench compares ops with torch, which is missing. Run `pip install torch`.")
     from opkiln import _bench
+    from opkiln._bench.devices import Device
 
     ops = [find_op(name) for name in options.ops or _bench.DEFAULT_OPS]
-    rows = _bench.measure(ops, options.shape or _bench.SHAPES, options.dtype or _bench.DTYPES, not options.no_compile)
-    print(_bench.table(rows))
+    shapes, dtypes, device = options.shape or _bench.SHAPES, options.dtype or _bench.DTYPES, Device(options.device)
+    print(_bench.table(_bench.measure(ops, shapes, dtypes, not options.no_compile, device), device))

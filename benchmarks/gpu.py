@@ -1,0 +1,139 @@
+"""Checks every op on a GPU, then times it against eager torch, torch.compile, fused AdamW and a device copy."""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import opkiln
+from opkiln import _bench, _registry, _selftest
+from opkiln._bench import adamw
+from opkiln._bench.capture import check_capture
+from opkiln._bench.cases import Case, cases
+from opkiln._bench.devices import Device
+from opkiln._cli import _shape, find_op
+
+# A small call, a model's usual rows, short rows and long rows. The last three overflow any GPU's cache.
+SHAPES = ((512, 2048), (16384, 4096), (262144, 256), (2048, 32768))
+_LAYER = [768 * 2304, 2304, 768 * 768, 768 * 3072, 3072, 3072 * 768, *[768] * 6]
+LISTS = {
+    "1 x 64M": [64 << 20],
+    "GPT-2's 148": [50257 * 768, 1024 * 768, *_LAYER * 12, 768, 768],
+    "1000 x 4096": [4096] * 1000,
+}
+NOT_TIMED = ("linear_cross_entropy",)  # its time is that of the vendor's matrix products
+LARGE_BYTES, GOAL = 256 << 20, 0.85
+SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
+
+
+def _quantize(x: Any) -> Any:
+    scale = x.float().abs().amax(-1, keepdim=True) / 127
+    return (x / scale).round().clamp(-127, 127).to(torch.int8), scale, torch.zeros_like(scale)
+
+
+def _dequantize(q: Any, scale: Any, offset: Any, dtype: torch.dtype) -> Any:
+    return (q * scale + offset).to(dtype)
+
+
+def all_cases(op: Any, rows: int, width: int, dtype: torch.dtype, device: str) -> list[Case]:
+    name = op.__name__
+    if name not in ("quantize", "dequantize"):
+        return cases(op, rows, width, dtype, device)
+    x = torch.randn(rows, width, device=device).to(dtype)
+    if name == "quantize":
+        return [Case(name, [x], {}, _quantize, constants=1)]
+    return [Case(name, list(_quantize(x)), {"dtype": dtype}, _dequantize, constants=3)]
+
+
+def sanitize(device: Device, names: Sequence[str]) -> bool:
+    homes = [f"{os.environ.get('CUDA_HOME') or '/usr/local/cuda'}/bin", os.environ.get("PATH", "")]
+    sanitizer = shutil.which("compute-sanitizer", path=os.pathsep.join(homes))
+    if sanitizer is None:
+        raise opkiln.OpkilnError("compute-sanitizer is in neither PATH nor CUDA_HOME. It comes with the CUDA toolkit.")
+    selftest = [sys.executable, "-m", "opkiln", "selftest", *names, "--backend", device.backend, "--quick"]
+    # torch's allocator would hide a stray access inside one of its large blocks.
+    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    failed = [
+        tool
+        for tool in SANITIZERS
+        if subprocess.run([sanitizer, "--tool", tool, "--error-exitcode", "1", *selftest], env=environment).returncode
+    ]
+    print(f"compute-sanitizer: {', '.join(failed)} failed." if failed else "compute-sanitizer found nothing.")
+    return not failed
+
+
+def verdict(rows: Sequence[_bench.Row]) -> str:
+    large = {row[:4]: row.of_copy for row in rows if row.traffic >= LARGE_BYTES}
+    compiled = {row[:4]: row.seconds["compiled"] / row.seconds["opkiln"] for row in rows if "compiled" in row.seconds}
+    lines = []
+    for goal, ratios, least in (
+        (f"{GOAL:.0%} of copy speed on large inputs", large, GOAL),
+        ("Never behind torch.compile", compiled, 1),
+    ):
+        misses = [f"  {', '.join(row)}: {ratio:.0%}" for row, ratio in ratios.items() if ratio < least]
+        outcome = f"met in {len(ratios) - len(misses)} of {len(ratios)} rows" if ratios else "not measured"
+        lines += [f"{goal}: {outcome}.", *misses]
+    return "\n".join(lines)
+
+
+def run(options: argparse.Namespace) -> bool:
+    kind = options.device or ("xpu" if _registry.backend_name(None) == "xpu" else "cuda")
+    device = Device(kind, graphs=kind.startswith("cuda") and not options.calls)
+    names = options.ops or _registry.names(_registry.OPS)
+    print(f"opkiln {opkiln.__version__} and torch {torch.__version__}, on {device}\n", flush=True)
+
+    report = _selftest.run({name: find_op(name) for name in names}, device.backend, quick=options.quick)
+    print(report, end="\n\n", flush=True)
+    if not report.passed or (options.sanitize and not sanitize(device, names)):
+        return False
+    ops = [find_op(name) for name in names if name not in NOT_TIMED]
+    dtypes, with_compile = options.dtype or _bench.DTYPES, not options.no_compile
+    if device.has_graphs:
+        for op in ops:
+            for case in all_cases(op, 384, 1024, torch.bfloat16, device.name):
+                check_capture(op, case, device)
+        print(f"{len(ops)} ops give the same bits from a graph as from a call.\n", flush=True)
+
+    rows = _bench.measure(ops, options.shape or SHAPES, dtypes, with_compile, device, all_cases) if ops else []
+    if rows:
+        print(_bench.table(rows, device), end="\n\n", flush=True)
+    if "adam_step" in names:
+        device.graphs = False
+        lists = {f"{count} x {length}": [length] * count for count, length in options.list or ()}
+        steps = adamw.measure(lists or LISTS, dtypes, with_compile, device)
+        print(_bench.table(steps, device), end="\n\n")
+        rows += steps
+    print(verdict(rows))
+    if options.json:
+        options.json.write_text(json.dumps([row._asdict() for row in rows], indent=2))
+    return True
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ops", nargs="*", metavar="OP", help="default: the whole catalogue")
+    parser.add_argument("--device", help="as torch names it (default: this machine's GPU)")
+    parser.add_argument("--shape", type=_shape, action="append", metavar="ROWSxWIDTH")
+    parser.add_argument("--list", type=_shape, action="append", metavar="TENSORSxLENGTH", help="for AdamW")
+    parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], action="append")
+    parser.add_argument("--calls", action="store_true", help="time calls, with the host's share, instead of graphs")
+    parser.add_argument("--sanitize", action="store_true", help="also run the selftest under compute-sanitizer")
+    parser.add_argument("--quick", action="store_true", help="run the short selftest")
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every time there")
+    try:
+        return 0 if run(parser.parse_args(arguments)) else 1
+    except opkiln.OpkilnError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
