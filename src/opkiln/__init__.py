@@ -54,7 +54,7 @@ _LAZY_NAMES = {
     "check": "_check",
     "patch": "_patch",
 }
-_LAZY_MODULES = ("backend", "builders", "nn", "ops", "optim")
+_LAZY_MODULES = ("backend", "builders", "deepspeed", "nn", "ops", "optim")
 
 if _TYPE_CHECKING:
     from opkiln._builder import NotImplementedBuilder, OpBuilder, get_builder

@@ -16,7 +16,11 @@ KNOWN = (
     "OPKILN_JIT",
     "OPKILN_FALLBACK",
     "OPKILN_VERBOSE",
+    "OPKILN_DEEPSPEED",
     "OPKILN_PREFER_GENERATED",
+    "OPKILN_BUILD_OPS",
+    "OPKILN_BUILD_BACKENDS",
+    "OPKILN_BUILD_MACHINE",
     "OPKILN_NPU_TARGET",
     "OPKILN_MLU_TARGET",
     "CC",
@@ -82,8 +86,19 @@ def fallback_allowed() -> bool:
     return _switch("OPKILN_FALLBACK", True)
 
 
+def replace_deepspeed() -> bool:
+    """opkiln.pth looks at this variable too, so as to import nothing while it is off."""
+    return _switch("OPKILN_DEEPSPEED", False)
+
+
 def prefer_generated() -> bool:
     return _switch("OPKILN_PREFER_GENERATED", False)
+
+
+def build_switches() -> tuple[bool, dict[str, bool]]:
+    """Whether a package's ops are prebuilt, and the variables that say otherwise for one op."""
+    own = [name for name in os.environ if name.startswith("OPKILN_BUILD_") and name not in KNOWN and setting(name)]
+    return _switch("OPKILN_BUILD_OPS", True), {name: _switch(name, True) for name in own}
 
 
 def visible_devices(name: str | None) -> int | None:

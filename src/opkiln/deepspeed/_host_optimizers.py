@@ -1,0 +1,222 @@
+"""cpu_adam, cpu_adagrad and cpu_lion, which update one tensor at a call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opkiln._errors import ArgumentError
+from opkiln.deepspeed._kernels import deepspeed_adam_rollback
+from opkiln.deepspeed._module import Module
+from opkiln.deepspeed._updates import UNCORRECTED, Update, alike
+
+
+class _HostOptimizer(Module):
+    _on_host = True
+
+    def __init__(self, load_original: Callable[[], Any]) -> None:
+        super().__init__(load_original)
+        self._update = Update(str(self._ops[0]))
+
+
+class CPUAdam(_HostOptimizer):
+    _title = "cpu_adam"
+    _ops = ("adam_step",)
+
+    def __init__(self, load_original: Callable[[], Any]) -> None:
+        super().__init__(load_original)
+        self._created: dict[int, tuple[float, float, float, float, float, bool]] = {}
+        self._original: Any = None
+
+    def __getattr__(self, name: str) -> Any:
+        """ZenFlow's worker is a C++ loop around DeepSpeed's own kernel, so it needs that module and its optimizers."""
+        if not name.startswith("zenflow_"):
+            return super().__getattr__(name)
+        if self._original is None:
+            original = self._load_original()
+            for optimizer_id, settings in self._created.items():
+                original.create_adam(optimizer_id, *settings, False)
+            self._original = original
+        return getattr(self._original, name)
+
+    def create_adam(
+        self,
+        optimizer_id: int,
+        lr: float,
+        beta1: float,
+        beta2: float,
+        eps: float,
+        weight_decay: float,
+        adamw_mode: bool,
+        should_log: bool,
+    ) -> int:
+        self._created[optimizer_id] = (lr, beta1, beta2, eps, weight_decay, bool(adamw_mode))
+        if self._original is not None:
+            self._original.create_adam(optimizer_id, *self._created[optimizer_id], False)
+        return 0
+
+    def destroy_adam(self, optimizer_id: int) -> int:
+        if self._created.pop(optimizer_id, None) and self._original is not None:
+            self._original.destroy_adam(optimizer_id)
+        return 0
+
+    def _is_decoupled(self, optimizer_id: int) -> bool:
+        try:
+            return self._created[optimizer_id][5]
+        except KeyError:
+            raise ArgumentError(f"cpu_adam has no optimizer {optimizer_id!r}. Call create_adam first.") from None
+
+    def adam_update(
+        self,
+        optimizer_id: int,
+        step: int,
+        lr: float,
+        beta1: float,
+        beta2: float,
+        eps: float,
+        weight_decay: float,
+        bias_correction: bool,
+        param: Tensor,
+        grad: Tensor,
+        exp_avg: Tensor,
+        exp_avg_sq: Tensor,
+    ) -> int:
+        count = step if bias_correction else UNCORRECTED
+        scalars = (count, lr, beta1, beta2, eps, weight_decay, self._is_decoupled(optimizer_id), False, 1.0)
+        self._update((param, grad, exp_avg, exp_avg_sq), scalars)
+        return 0
+
+    def adam_update_scaled(
+        self,
+        optimizer_id: int,
+        step: int,
+        lr: float,
+        beta1: float,
+        beta2: float,
+        eps: float,
+        weight_decay: float,
+        bias_correction: bool,
+        param: Tensor,
+        grad: Tensor,
+        exp_avg: Tensor,
+        exp_avg_sq: Tensor,
+        grad_scale: float,
+    ) -> int:
+        count = step if bias_correction else UNCORRECTED
+        scalars = (count, lr, beta1, beta2, eps, weight_decay, self._is_decoupled(optimizer_id), False, grad_scale)
+        self._update((param, grad, exp_avg, exp_avg_sq), scalars)
+        return 0
+
+    def adam_update_scaled_copy(
+        self,
+        optimizer_id: int,
+        step: int,
+        lr: float,
+        beta1: float,
+        beta2: float,
+        eps: float,
+        weight_decay: float,
+        bias_correction: bool,
+        param: Tensor,
+        grad: Tensor,
+        exp_avg: Tensor,
+        exp_avg_sq: Tensor,
+        grad_scale: float,
+        copy: Tensor,
+    ) -> int:
+        count = step if bias_correction else UNCORRECTED
+        param, grad, exp_avg, exp_avg_sq, copy = alike(self._title, (param, grad, exp_avg, exp_avg_sq, copy))
+        with torch.no_grad():
+            self._update.op(
+                *(copy, grad, exp_avg, exp_avg_sq),
+                *map(float, (count, lr, beta1, beta2, eps, weight_decay)),
+                decoupled_weight_decay=self._is_decoupled(optimizer_id),
+                grad_scale=float(grad_scale),
+                master=param,
+            )
+        return 0
+
+    def adam_rollback(
+        self,
+        optimizer_id: int,
+        step: int,
+        lr: float,
+        beta1: float,
+        beta2: float,
+        eps: float,
+        weight_decay: float,
+        bias_correction: bool,
+        param: Tensor,
+        grad: Tensor,
+        exp_avg: Tensor,
+        exp_avg_sq: Tensor,
+    ) -> int:
+        scalars = map(float, (step if bias_correction else UNCORRECTED, lr, beta1, beta2, eps, weight_decay))
+        with torch.no_grad():
+            tensors = alike(self._title, (param, grad, exp_avg, exp_avg_sq))
+            deepspeed_adam_rollback(*tensors, *scalars, self._is_decoupled(optimizer_id))
+        return 0
+
+    def adam_copy_supported(self) -> bool:
+        return True
+
+    def adam_grad_scale_supported(self) -> bool:
+        return True
+
+    def adam_block_numel(self) -> int:
+        """A tail runs the same arithmetic as the body, so pieces of any size give the same bits."""
+        return 1
+
+
+class CPUAdagrad(_HostOptimizer):
+    _title = "cpu_adagrad"
+    _ops = ("adagrad_step",)
+
+    def create_adagrad(self, optimizer_id: int, lr: float, eps: float, weight_decay: float, should_log: bool) -> int:
+        return 0  # each update brings all of its settings
+
+    def destroy_adagrad(self, optimizer_id: int) -> int:
+        return 0
+
+    def adagrad_update(
+        self,
+        optimizer_id: int,
+        step: int,
+        lr: float,
+        eps: float,
+        weight_decay: float,
+        param: Tensor,
+        grad: Tensor,
+        exp_avg_sq: Tensor,
+    ) -> int:
+        self._update((param, grad, exp_avg_sq), (step, lr, 0.0, eps, weight_decay, False, 1.0))
+        return 0
+
+
+class CPULion(_HostOptimizer):
+    _title = "cpu_lion"
+    _ops = ("lion_step",)
+
+    def create_lion(
+        self, optimizer_id: int, lr: float, beta1: float, beta2: float, weight_decay: float, should_log: bool
+    ) -> int:
+        return 0  # each update brings all of its settings
+
+    def destroy_lion(self, optimizer_id: int) -> int:
+        return 0
+
+    def lion_update(
+        self,
+        optimizer_id: int,
+        step: int,
+        lr: float,
+        beta1: float,
+        beta2: float,
+        weight_decay: float,
+        param: Tensor,
+        grad: Tensor,
+        exp_avg: Tensor,
+    ) -> int:
+        self._update((param, grad, exp_avg), (lr, beta1, beta2, weight_decay, False, 1.0))
+        return 0
