@@ -1,0 +1,1 @@
+../sdaa/scratchpad.hpp
