@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opkiln import OpBuilder, OpkilnError
-from opkiln._build import compilers, templates
+from opkiln._build import compilers, pthreads, templates
 from opkiln._build.obtain import obtain
 from opkiln._build.plan import BuildPlan, Recipe, Step, Wanted, key_of
 from opkiln._errors import BuildError, SettingError
@@ -31,7 +31,7 @@ _FLAGS = (
 )  # fmt: skip
 # The part of -O2 that matters: without it, a tail's call forces a loop's sums out of their registers.
 _FAMILY_FLAGS = {"gcc": ("-fcaller-saves", "-fipa-ra"), "clang": ()}
-_HEADERS = ("abi.h", *(f"vector/{name}.h" for name in ("kernel", "driver", "simd", "storage", "maths")))
+_HEADERS = ("abi.h", *(f"vector/{name}.h" for name in ("kernel", "driver", "simd", "storage", "maths", "glibc")))
 _KERNEL_FILES = 2
 _LIBRARY = "library.so"
 
@@ -54,9 +54,11 @@ def _compiler(target: str) -> compilers.Compiler:
             [[f"{triple}-gcc"], ["clang", f"--target={triple}"]],
             f"gcc-{triple}".replace("_", "-"),
         )
+    candidates += compilers.zig_for(machine)
     files = _files("vector/trial.c", "vector/simd.h")
     trial = compilers.Trial(files, (*_flags(target), "-shared"), ("-lm",), f"__{machine}__")
-    return compilers.find(candidates, trial, f"Install one (on Debian, `apt install {package}`), or set CC.")
+    remedy = f"Install one (on Debian, `apt install {package}`; anywhere, `pip install 'opkiln[zig]'`), or set CC."
+    return compilers.find(candidates, trial, remedy)
 
 
 def _build_key(target: str) -> str:
@@ -66,9 +68,16 @@ def _build_key(target: str) -> str:
 
 def _plan(target: str, files: dict[str, str], link_flag: str, exports: dict[str, Any]) -> BuildPlan:
     compiler = _compiler(target)
-    command = (*compiler.command, *_flags(target), *_FAMILY_FLAGS[compiler.family])
+    command = (
+        *compiler.command,
+        *compilers.spelt_for(compiler.command, _flags(target)),
+        *_FAMILY_FLAGS[compiler.family],
+    )
     sources = [name for name in files if name.endswith(".c")]
     steps = [Step(f"{name}.o", (name,), (*command, "-c", name, "-o", f"{name}.o")) for name in sources]
+    if link_flag == "-pthread":
+        files = files | pthreads.FILES
+        steps.append(pthreads.stand_in(command))
     objects = tuple(step.output for step in steps)
     steps.append(Step(_LIBRARY, objects, (*command, "-shared", *objects, "-o", _LIBRARY, link_flag)))
     return BuildPlan(files, steps, exports, Path(command[0]).parent)
@@ -81,12 +90,12 @@ def _launcher(framework: str) -> Launcher:
     return CPULauncher(framework, _support_function)
 
 
-def _support_recipe(target: str, rank: Callable[[str], int | None] | None = None) -> Recipe:
+def _support_recipe(target: str, rank: Callable[[str], int | None]) -> Recipe:
     def plan() -> BuildPlan:
         return _plan(target, _files("abi.h", "vector/pool.c", "scan.c"), "-pthread", {})
 
     op_key = key_of("support", target, ABI_VERSION)
-    wanted = rank and Wanted("the support library", [("1", "okl_pool_parallel"), ("1", "okl_scan")], rank)
+    wanted = Wanted("the support library", [("1", "okl_pool_parallel"), ("1", "okl_scan")], rank)
     return Recipe("the support library", "cpu", target, op_key, lambda: _build_key(target), plan, True, wanted)
 
 
@@ -116,6 +125,13 @@ class CPUOpBuilder(OpBuilder):
     def _resolve_target(self, requested: str | None) -> str:
         return targets.resolve(requested)
 
+    @classmethod
+    def _wheel_targets(cls, machine: str) -> list[str]:
+        return targets.of_machine(machine)
+
+    def _support_recipes(self) -> list[Recipe]:
+        return [_support_recipe(self.target, self._rank)]
+
     def _rank(self, target: str) -> int | None:
         return super()._rank(target) if self._requested_target or targets.is_chosen() else targets.rank(target)
 
@@ -138,7 +154,7 @@ class CPUOpBuilder(OpBuilder):
             raise SettingError(f"{problem} Change OPKILN_CPU_TARGET, or unset it.")
 
     def _build_support(self, verbose: bool, load: bool) -> None:
-        recipe = _support_recipe(self.target, self._rank)
+        [recipe] = self._support_recipes()
         with contextlib.suppress(BuildError, SettingError):  # the op's own build will say what is wrong
             if not load:
                 obtain(recipe, verbose)

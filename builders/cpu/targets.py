@@ -42,6 +42,12 @@ def runnable() -> list[str]:
     return [name for name in here if all(features.get(feature) for feature in TIERS[name].features)]
 
 
+def of_machine(name: str) -> list[str]:
+    if tiers := [each for each, tier in TIERS.items() if tier.machine == name]:
+        return tiers
+    raise UnknownNameError(f"there are no CPU kernels for {name!r}. {suggest(name, ['x86_64', 'aarch64'])}")
+
+
 def is_chosen() -> bool:
     return _settings.cpu_target() is not None
 

@@ -171,6 +171,15 @@ class OpBuilder(ABC):
         """How well a prebuilt library for that target serves: 0 is the best, and None will not do."""
         return 0 if target == self.target else None
 
+    @classmethod
+    def _wheel_targets(cls, machine: str) -> list[str]:
+        """What a wheel for that architecture holds when no target is named."""
+        return []
+
+    def _support_recipes(self) -> list[Recipe]:
+        """The libraries that a wheel must hold beside the ops' own."""
+        return []
+
     def _target_is_known(self) -> bool:
         """Whether `target` opens no device."""
         return True

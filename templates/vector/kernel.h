@@ -3,6 +3,7 @@
 #define OKL_KERNEL_H
 
 #include "driver.h"
+#include "glibc.h"
 #include "maths.h"
 #include "storage.h"
 

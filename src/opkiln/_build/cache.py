@@ -129,6 +129,7 @@ def prune(unused_seconds: float) -> int:
             op_folder.rmdir()
     abandoned = [each for each in _children(root / "building") if now - last_used(each) > _ABANDONED_AFTER]
     abandoned += [each for each in _children(root / "locks") if now - last_used(each) > _ABANDONED_AFTER]
+    abandoned += [root / "zig"] * (unused_seconds <= 0 or now - last_used(root / "zig" / "o") > unused_seconds)
     for leftover in abandoned + [
         each for name in ("failed", "compilers", "verdicts") for each in _children(root / name)
     ]:

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opkiln import _settings
-from opkiln._build import trials
+from opkiln._build import folders, trials
 from opkiln._build.plan import file_digest, key_of
 from opkiln._build.trials import Unusable
 from opkiln._errors import CannotBuildError, SettingError
 
 _OLDEST = {"gcc": 9, "clang": 10}
+_ZIG_SECONDS = 180  # its first link for a target builds its own runtime
 
 
 class Trial(NamedTuple):
@@ -34,6 +35,32 @@ class Compiler(NamedTuple):
         return f"{self.family} {self.version} ({' '.join(self.command)})"
 
 
+def zig_for(machine: str) -> list[list[str]]:
+    """The compiler of the `zig` extra, if that is installed. It brings its own linker and glibc headers."""
+    from importlib.util import find_spec
+
+    spec = find_spec("ziglang")
+    if spec is None or spec.origin is None:
+        return []
+    # Its default cache is under a home folder, which there may not be.
+    caches = [f"ZIG_{scope}_CACHE_DIR={folders.writable_root() / 'zig'}" for scope in ("GLOBAL", "LOCAL")]
+    program = str(Path(spec.origin).with_name("zig"))
+    return [
+        [shutil.which("env", path=os.defpath) or "env", *caches, program, "cc", f"--target={machine}-linux-gnu.2.17"]
+    ]
+
+
+def _is_zig(command: Sequence[str]) -> bool:
+    return "cc" in command and any(Path(word).name in ("zig", "ziglang", "python-zig") for word in command)
+
+
+def spelt_for(command: Sequence[str], flags: Sequence[str]) -> tuple[str, ...]:
+    """zig has its own names for processors, and by default adds sanitizers and debug information with paths in it."""
+    if not _is_zig(command):
+        return tuple(flags)
+    return (*("-mcpu=baseline" if flag.startswith("-march=") else flag for flag in flags), "-fno-sanitize=all", "-s")
+
+
 def find(candidates: Sequence[Sequence[str]], trial: Trial, remedy: str) -> Compiler:
     """CC if it is set, else the first candidate that works."""
     if explicit := _settings.c_compiler():
@@ -46,7 +73,7 @@ def find(candidates: Sequence[Sequence[str]], trial: Trial, remedy: str) -> Comp
         try:
             return _prove(command, trial)
         except Unusable as problem:
-            refusals.append(f"{command[0]} {problem}")
+            refusals.append(f"{'zig' if _is_zig(command) else command[0]} {problem}")
     raise CannotBuildError(f"no working C compiler: {'; '.join(refusals)}. {remedy}")
 
 
@@ -81,8 +108,8 @@ def _try(command: tuple[str, ...], programs: list[Path], trial: Trial, folder: P
         raise Unusable(f"does not compile for {trial.machine_macro.strip('_')}")
     if "__FAST_MATH__" in macros:  # such a library also switches denormals off for the whole process
         raise Unusable("turns on -ffast-math, which would make kernels wrong")
-    build = [*command, *trial.flags, "trial.c", "-o", "trial.so", *trial.libraries]
-    trials.output(build, folder, "fails a trial build")
+    build = [*command, *spelt_for(command, trial.flags), "trial.c", "-o", "trial.so", *trial.libraries]
+    trials.output(build, folder, "fails a trial build", seconds=_ZIG_SECONDS if _is_zig(command) else None)
     if not (folder / "trial.so").exists():
         raise Unusable("reports success, but writes no library")
     options = [word for word in command if word.startswith("-")]

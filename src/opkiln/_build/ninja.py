@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 
 from opkiln import _machine, _settings
@@ -60,8 +61,8 @@ def script(plan: BuildPlan) -> str:
     return "\n".join(lines) + "\n"
 
 
-def run(plan: BuildPlan, folder: Path) -> tuple[bool, str]:
-    """Build in `folder`. Returns whether that worked, and all that was printed."""
+def run(plan: BuildPlan, folder: Path, hear: Callable[[str], None] = lambda line: None) -> tuple[bool, str]:
+    """Build in `folder`. Returns whether that worked, and all that was printed. `hear` gets each line as it comes."""
     for name, text in {**plan.files, "build.ninja": script(plan)}.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8", errors="surrogateescape")
@@ -75,8 +76,12 @@ def run(plan: BuildPlan, folder: Path) -> tuple[bool, str]:
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     )
+    output = ""
     try:
-        output = process.communicate()[0].decode(errors="replace")
+        for line in process.stdout or ():
+            hear(text := line.decode(errors="replace"))
+            output += text
+        process.communicate()
     except BaseException:
         process.terminate()  # unlike a kill, this lets ninja end its compilers
         process.communicate()

@@ -57,10 +57,10 @@ def obtain(recipe: Recipe, verbose: bool = False) -> cache.Entry:
         with locking.exclusive(recipe.op_key, recipe.title, published):
             return published() or _build(recipe, found, verbose)
     except OSError as error:
-        raise BuildError(f"{recipe.title} could not be built: {error}. {_space_advice()}") from error
+        raise BuildError(f"{recipe.title} could not be built: {error}. {space_advice()}") from error
 
 
-def _space_advice() -> str:
+def space_advice() -> str:
     return f"Check the space and permissions of {folders.writable_root()}, or set OPKILN_CACHE_DIR."
 
 
@@ -74,16 +74,23 @@ def _build(recipe: Recipe, build_key: str, verbose: bool) -> cache.Entry:
             _settings.announce("\n  ".join([f"building {recipe.title}", *(" ".join(s.command) for s in plan.steps)]))
         succeeded, output = ninja.run(plan, folder)
         if not succeeded:
-            problem = f"{recipe.title} failed to build: {ninja.first_diagnostic(output)}"
-            if ninja.ran_out_of_space(output):
-                raise BuildError(f"{problem}\nThere was no room to write. {_space_advice()}")
-            trials.forget()
             (folder / plan.steps[-1].output).unlink(missing_ok=True)
-            raise BuildError(f"{problem}\nThe log is {_keep_failure(folder, recipe, output)}, beside the sources.")
+            raise failure(recipe, folder, output)
         entry = cache.publish(folder, recipe, build_key, plan)
     if verbose or not recipe.quiet:
         _settings.announce(f"built {recipe.title} in {time.monotonic() - started:.2f} s")
     return entry
+
+
+def failure(recipe: Recipe, folder: Path, output: str) -> BuildError:
+    """The error for a failed build, whose log and sources are kept."""
+    from opkiln._build import ninja
+
+    problem = f"{recipe.title} failed to build: {ninja.first_diagnostic(output)}"
+    if ninja.ran_out_of_space(output):
+        return BuildError(f"{problem}\nThere was no room to write. {space_advice()}")
+    trials.forget()
+    return BuildError(f"{problem}\nThe log is {_keep_failure(folder, recipe, output)}, beside the sources.")
 
 
 def _keep_failure(folder: Path, recipe: Recipe, output: str) -> Path:

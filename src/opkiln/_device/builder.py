@@ -188,6 +188,10 @@ class DeviceOpBuilder(OpBuilder):
             )
         return type(self)(self.op, needed)
 
+    @classmethod
+    def _wheel_targets(cls, machine: str) -> list[str]:
+        return [target] if (target := cls.configured_target()) else []
+
     def _finds_the_right_wheel(self, device_target: str) -> bool:
         """A wheel can serve a device but not all of a configured list, or a target but not a device beyond it."""
         offered = {target for op in self.op._ops for target in prebuilt.targets(op._definition.name, self.backend)}

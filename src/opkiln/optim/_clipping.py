@@ -5,14 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
-from opkiln import lang as kl
-from opkiln._op import op
-
-
-@op(weights=[])
-def sum_of_squares(grad: kl.Tensor) -> kl.Tensor:
-    return kl.cast(kl.sum(grad * grad, axis=None), kl.float32)
+from opkiln._sum_of_squares import sum_of_squares
 
 
 def total_norm(grads: Sequence[torch.Tensor]) -> float:
-    return math.sqrt(sum(map(float, sum_of_squares(grads))))
+    by_device: dict[torch.device, list[torch.Tensor]] = {}
+    for square in sum_of_squares(grads):
+        by_device.setdefault(square.device, []).append(square)
+    # One read from each device, as each read waits for it.
+    return math.sqrt(sum(sum(torch.stack(squares).tolist()) for squares in by_device.values()))

@@ -1,0 +1,65 @@
+"""A wheel's platform tag, from what its libraries really ask of the system."""
+
+import io
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from elftools.elf.dynamic import DynamicSection
+from elftools.elf.elffile import ELFFile
+from elftools.elf.gnuversions import GNUVerNeedSection
+
+from opkiln._errors import BuildError
+
+MACHINES = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64"}
+_OLDEST_GLIBC = 17
+# The newest symbol version of the compiler's runtimes that each manylinux_2_N allows.
+_RUNTIMES = {
+    "GLIBCXX": {17: (3, 4, 19), 28: (3, 4, 24), 31: (3, 4, 28), 34: (3, 4, 29), 35: (3, 4, 30), 39: (3, 4, 33)},
+    "CXXABI": {17: (1, 3, 7), 28: (1, 3, 11), 31: (1, 3, 12), 34: (1, 3, 13), 39: (1, 3, 15)},
+    "GCC": {17: (4, 7, 0), 28: (7, 0, 0), 35: (12, 0, 0), 39: (14, 0, 0)},
+}
+_NAMED_VERSIONS = {"GLIBC_ABI_DT_RELR": 36}
+_VERSION = re.compile(r"([A-Z]+)_(\d+(?:\.\d+)*)")
+
+
+class Platform(NamedTuple):
+    machine: str
+    glibc: int | None  # the minor version that is needed; None where no manylinux tag would be true
+
+    @property
+    def tag(self) -> str:
+        return f"manylinux_2_{self.glibc}_{self.machine}" if self.glibc else f"linux_{self.machine}"
+
+
+def _glibc_for(version: str) -> int | None:
+    if not (match := _VERSION.fullmatch(version)):
+        return _NAMED_VERSIONS.get(version, None if version.startswith("GLIBC_") else _OLDEST_GLIBC)
+    numbers = tuple(map(int, match[2].split(".")))
+    if match[1] == "GLIBC":
+        return numbers[1]
+    if match[1] in _RUNTIMES:
+        return next((glibc for glibc, newest in _RUNTIMES[match[1]].items() if numbers <= newest), None)
+    return _OLDEST_GLIBC  # of a vendor's runtime, which the user brings
+
+
+def of_library(library: bytes) -> Platform:
+    elf = ELFFile(io.BytesIO(library))
+    needs: list[int | None] = [_OLDEST_GLIBC]
+    for section in elf.iter_sections():
+        if isinstance(section, GNUVerNeedSection):
+            needs += [_glibc_for(each.name) for _, versions in section.iter_versions() for each in versions]
+        elif isinstance(section, DynamicSection):
+            names = [getattr(tag, "needed", "") for tag in section.iter_tags("DT_NEEDED")]
+            needs += [None for name in names if name == "libc.so" or name.startswith("libc.musl")]
+    machine = elf["e_machine"]
+    return Platform(MACHINES.get(machine, machine), None if None in needs else max(filter(None, needs)))
+
+
+def of_all(libraries: Iterable[bytes]) -> Platform:
+    platforms = list(map(of_library, libraries))
+    machines = sorted({each.machine for each in platforms})
+    if len(machines) > 1:
+        raise BuildError(f"one wheel cannot hold libraries for both {' and '.join(machines)}. Build a wheel for each.")
+    needs = [each.glibc for each in platforms]
+    return Platform(machines[0], None if None in needs else max(filter(None, needs)))
