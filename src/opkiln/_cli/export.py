@@ -1,0 +1,26 @@
+"""`opkiln export`."""
+
+from argparse import Namespace
+
+from opkiln._cli import find_op
+from opkiln._export import export
+
+
+def run(options: Namespace) -> None:
+    ops = [find_op(name) for name in options.ops]
+    done = export(
+        ops,
+        options.out,
+        options.backend,
+        options.target,
+        name=options.name,
+        dtypes=options.dtype or (),
+        extra_variants=options.variant or (),
+    )
+    print(f"{done.header}\n{done.library}, for {', '.join(done.targets)}")
+    for function in done.functions:
+        print(f"  {function.name}: {len(function.variants)} variant{'s' * (len(function.variants) > 1)}")
+    for op in dict.fromkeys(ops):
+        if op._ops != (op,):
+            inner = ", ".join(each.__name__ for each in op._ops)
+            print(f"{op.__name__} is Python code around {inner}. Only what is inside it was exported.")

@@ -1,0 +1,96 @@
+"""The builds of an exported library. Their compilers and flags are those of the builders' own plans."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
+
+from opkiln._build import templates
+from opkiln._build.plan import BuildPlan, Step
+from opkiln._builder import OpBuilder
+from opkiln._export.interface import Function, stem
+from opkiln._lowering.library import LibrarySource
+
+_FRONT = ("opkiln.h", "front.h", "front.c", "shapes.c", "layout.c", "overlap.c")
+_NOTHING = LibrarySource([], {})
+_AVX2 = ("AVX2", "FMA3", "F16C")
+# The tiers that templates/export/cpu.c can tell apart, for each architecture, with the features that they need.
+CPU_TIERS: tuple[dict[str, tuple[str, ...]], ...] = (
+    {"x86-64": (), "avx2": _AVX2, "avx512": (*_AVX2, "AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL")},
+    {"neon": ()},
+)
+
+
+def suffix(tier: str) -> str:
+    return f"_{stem(tier)}"
+
+
+def _compiler(plan: BuildPlan) -> tuple[str, ...]:
+    command = plan.steps[0].command
+    return command[: command.index("-c")]
+
+
+def _compile(compiler: Sequence[str], source: str, tag: str = "") -> Step:
+    output = f"{source}{tag}.o"
+    return Step(output, (source,), (*compiler, "-c", source, "-o", output))
+
+
+def _texts(*names: str) -> dict[str, str]:
+    return {PurePosixPath(name).name: templates.text(name) for name in names}
+
+
+def _front(
+    name: str, host: OpBuilder, public: Sequence[str], files: dict[str, str], steps: list[Step], libraries: list[str]
+) -> BuildPlan:
+    """Compiles the front end for the `host`, and links it with what `steps` make."""
+    files = files | _texts("abi.h", *(f"export/{each}" for each in _FRONT))
+    files["exports.map"] = "{\n  global:\n" + "".join(f"    {each};\n" for each in public) + "  local: *;\n};\n"
+    base = host._plan(_NOTHING)
+    compiler = _compiler(base)
+    steps = steps + [_compile(compiler, each) for each in files if each.endswith(".c") and "/" not in each]
+    objects, library = tuple(step.output for step in steps), f"lib{name}.so"
+    flags = ("-shared", f"-Wl,-soname,{library}", "-Wl,--version-script=exports.map")
+    link = Step(library, objects, (*compiler, *flags, *objects, "-o", library, *libraries))
+    return base._replace(files=files, steps=[*steps, link])
+
+
+def _public(name: str, functions: Sequence[Function]) -> list[str]:
+    return [f"{name}_target", *(each for function in functions for each in function.entry_points)]
+
+
+def for_cpu(
+    name: str,
+    functions: Sequence[Function],
+    api: dict[str, str],
+    tiers: Mapping[str, tuple[OpBuilder, Sequence[str]]],
+) -> list[BuildPlan]:
+    """`tiers` holds each one's builder and CPU features, the oldest first. They all compile the same sources."""
+    oldest = next(iter(tiers.values()))[0]
+    kernels: dict[str, str] = {}
+    for function in functions:
+        for file, text in oldest._render(LibrarySource(function.exports, {})).items():
+            kernels[f"kernels/{function.stem}-{file}" if file.startswith("kernels") else f"kernels/{file}"] = text
+    steps = []
+    sources = sorted((file for file in kernels if file.endswith(".c")), key=lambda file: -len(kernels[file]))
+    symbols = ["okl_run", *(variant.symbol for function in functions for variant in function.variants)]
+    for tier, (builder, _) in tiers.items():
+        names = f"kernels/names{suffix(tier)}.h"
+        kernels[names] = "".join(f"#define {symbol} {symbol}{suffix(tier)}\n" for symbol in symbols)
+        compiler = (*_compiler(builder._plan(_NOTHING)), "-include", names)
+        steps += [_compile(compiler, source, suffix(tier)) for source in sources]
+    table = ", ".join(f'{{"{tier}", {" | ".join(features) or 0}}}' for tier, (_, features) in tiers.items())
+    files = api | kernels | _texts("export/cpu.c", "vector/pool.c") | {"tiers.h": f"#define OKL_TIERS {table}\n"}
+    # The pool's threads sleep inside the library, so dlclose must leave it in memory.
+    libraries = ["-lm", "-pthread", "-Wl,-z,nodelete"]
+    return [_front(name, oldest, _public(name, functions), files, steps, libraries)]
+
+
+def for_device(
+    name: str, functions: Sequence[Function], api: dict[str, str], builder: OpBuilder, host: OpBuilder
+) -> list[BuildPlan]:
+    """The vendor's compiler makes a library of its own, just as it does for Python, and the front end links to it."""
+    kernels = builder._plan(LibrarySource([each for function in functions for each in function.exports], {}))
+    link, library = kernels.steps[-1], f"lib{name}_kernels.so"
+    renamed = Step(library, link.inputs, tuple(library if word == link.output else word for word in link.command))
+    files = api | _texts("export/device.c") | {"tiers.h": f"#define OKL_TARGET {templates.c_string(builder.target)}\n"}
+    libraries = ["-L.", f"-l{name}_kernels", "-Wl,-rpath,$ORIGIN"]
+    front = _front(name, host, _public(name, functions), files, [], libraries)
+    return [kernels._replace(steps=[*kernels.steps[:-1], renamed]), front]

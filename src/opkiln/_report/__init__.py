@@ -1,0 +1,1 @@
+"""What `opkiln report` finds."""
