@@ -11,7 +11,7 @@ FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 
 # Half a unit in the last place: all that one rounding of an exact result may cost.
 _ROUNDING = {torch.float64: 0, torch.float32: 2.0**-24, torch.float16: 2.0**-11, torch.bfloat16: 2.0**-8}
-_ARITHMETIC = 2e-6  # a few float32 operations
+ARITHMETIC = 2e-6  # a few float32 operations
 
 
 def assert_matches(actual, expected, scale=None):
@@ -25,7 +25,7 @@ def assert_matches(actual, expected, scale=None):
     expected = expected.detach()
     if scale is None:
         scale = float(expected.nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0.0
-    arithmetic = 1e-13 if actual.dtype == torch.float64 else _ARITHMETIC
+    arithmetic = 1e-13 if actual.dtype == torch.float64 else ARITHMETIC
     subnormal = torch.finfo(actual.dtype).smallest_normal * _ROUNDING[actual.dtype] * 2
     torch.testing.assert_close(
         actual.detach().double(),

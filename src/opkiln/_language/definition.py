@@ -36,6 +36,7 @@ class Definition:
         gradient: Callable[..., Any] | None,
         weights: Sequence[str] | None,
         standard: Sequence[Mapping[str, Any]] | None,
+        device_scalars: frozenset[str] = frozenset(),
     ) -> None:
         self.function = function
         self.gradient = gradient
@@ -43,7 +44,7 @@ class Definition:
         self.standard = standard
         self.name = function.__name__
         try:
-            self.signature = Signature(function)
+            self.signature = Signature(function, device_scalars)
             for name in [*(weights or ()), *(name for choices in standard or () for name in choices)]:
                 if name not in self.signature.names:
                     raise TraceError(f"it has no argument {name!r}. {suggest(name, self.signature.names)[:-1]}")
@@ -105,7 +106,7 @@ class Definition:
         return tuple(dict.fromkeys(variants))
 
     def _default_weights(self) -> list[str]:
-        floats = [each for each in self.signature.parameters if each.role == "tensor" and each.kind == "float"]
+        floats = [each for each in self.signature.parameters if each.is_float_tensor]
         state = [each.name for each in floats if each.mutable]
         return state if 0 < len(state) < len(floats) else [each.name for each in floats[1:]]
 
@@ -130,7 +131,7 @@ class Definition:
                 if KINDS.get(chosen) != parameter.kind or chosen == "float64":
                     raise TraceError(f"op {self.name!r}: {parameter.name!r} cannot have the dtype {chosen!r}.")
                 dtypes.append(chosen)
-            elif parameter.kind == "float":
+            elif parameter.is_float_tensor:
                 dtypes.append(weight if parameter.name in weights else data)
             else:
                 dtypes.append(DEFAULTS[parameter.kind])

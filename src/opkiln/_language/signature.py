@@ -40,6 +40,12 @@ class Parameter(NamedTuple):
     choices: tuple[Any, ...] = ()
     mutable: bool = False
     per_row: bool = False
+    is_device_scalar: bool = False  # a float argument, read by the kernel from a tensor with no axes
+
+    @property
+    def is_float_tensor(self) -> bool:
+        """As the op's author declared it."""
+        return self.role == "tensor" and self.kind == "float" and not self.is_device_scalar
 
 
 def _parameter(given: inspect.Parameter, annotation: Any) -> Parameter:
@@ -81,16 +87,20 @@ def _annotations(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 class Signature:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], device_scalars: frozenset[str] = frozenset()) -> None:
         annotations = _annotations(function)
         given = inspect.signature(function).parameters.values()
-        self.parameters = tuple(_parameter(each, annotations.get(each.name)) for each in given)
+        declared = [_parameter(each, annotations.get(each.name)) for each in given]
+        self.parameters = tuple(
+            each._replace(role="tensor", is_device_scalar=True) if each.name in device_scalars else each
+            for each in declared
+        )
         self.names = tuple(parameter.name for parameter in self.parameters)
         self.defaults = tuple(parameter.default for parameter in self.parameters)
         self.positional = sum(each.kind != each.KEYWORD_ONLY for each in given)
         self._required = max((n + 1 for n, each in enumerate(given) if each.default is REQUIRED), default=0)
         self.structural = self.positions(lambda each: each.role == "option" or each.optional)
-        leads = self.positions(lambda each: each.role == "tensor" and not each.optional and not each.per_row)
+        leads = [n for n, each in enumerate(declared) if each.role == "tensor" and not (each.optional or each.per_row)]
         if not leads:
             raise TraceError("an op needs at least one tensor argument that is neither optional nor per row")
         self.lead = leads[0]  # the argument that tells which framework a call is from

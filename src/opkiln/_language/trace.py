@@ -8,10 +8,10 @@ from typing import Any
 
 from opkiln._dtypes import DEFAULTS
 from opkiln._errors import TraceError
-from opkiln._graph.nodes import Graph, Node, Shape
+from opkiln._graph.nodes import ELEMENT, ROW, UNIFORM, Graph, Node, Shape
 from opkiln._graph.parts import Parts
 from opkiln._graph.program import DtypeRule, Form, Input, Output, Program
-from opkiln._language.signature import Signature, Structure
+from opkiln._language.signature import Parameter, Signature, Structure
 from opkiln._language.values import RowResult, Tensor, active_graph, node_of
 
 _CORE = str(Path(__file__).parent.parent)
@@ -56,6 +56,10 @@ def _as_tuple(returned: Any) -> tuple[Any, ...]:
     return tuple(returned) if isinstance(returned, tuple | list) else (returned,)
 
 
+def _level(tensor: Parameter) -> int:
+    return UNIFORM if tensor.is_device_scalar else ROW if tensor.per_row else ELEMENT
+
+
 class _Trace:
     def __init__(self, signature: Signature, structure: Structure) -> None:
         self._signature = signature
@@ -64,7 +68,7 @@ class _Trace:
         self._tensors = [signature.parameters[n] for n in signature.present(structure, "tensor")]
         self._scalars = [signature.parameters[n] for n in signature.present(structure, "scalar")]
         self._loads = [
-            graph.load(n, 0, tensor.kind, Shape(1 << n, 0 if tensor.per_row else 1 << n))
+            graph.load(n, 0, tensor.kind, Shape(1 << n, 1 << n).at(_level(tensor)))
             for n, tensor in enumerate(self._tensors)
         ]
         self._alike: list[tuple[Node, Node]] = []
@@ -76,7 +80,10 @@ class _Trace:
             if signature.parameters[position].role == "option":
                 arguments[signature.names[position]] = choice
         for position, tensor in enumerate(self._tensors):
-            arguments[tensor.name] = tensor.annotation(self._loads[position], position)
+            if tensor.is_device_scalar:
+                arguments[tensor.name] = Tensor(self._graph.add("stop_gradient", self._loads[position]))
+            else:
+                arguments[tensor.name] = tensor.annotation(self._loads[position], position)
         for position, scalar in enumerate(self._scalars):
             arguments[scalar.name] = Tensor(self._graph.add("scalar", attribute=position, kind=scalar.kind))
         return arguments
@@ -128,7 +135,7 @@ class _Trace:
         if result._is_cast and result._storage is not None:
             return result._storage
         kind = result._node.kind
-        floats = [position for position, tensor in enumerate(self._tensors) if tensor.kind == "float"]
+        floats = [position for position, tensor in enumerate(self._tensors) if tensor.is_float_tensor]
         return floats[0] if kind == "float" and floats else DEFAULTS[kind]
 
     def _gradients(self, gradient: Callable[..., Any], results: Sequence[Node], as_tuple: bool) -> dict[int, Node]:
@@ -145,7 +152,7 @@ class _Trace:
             raise TraceError(f"its gradient asks for {unknown[0]!r}, which is not an argument of the op")
         count = len(self._tensors)
         values = _as_tuple(gradient(loads(count), loads(count + len(results)), **{n: arguments[n] for n in wanted}))
-        names = [each.name for each in self._signature.parameters if each.role == "tensor" and each.kind == "float"]
+        names = [each.name for each in self._signature.parameters if each.is_float_tensor]
         if len(values) != len(names):
             raise TraceError(f"its gradient must return one value, or None, for each of: {', '.join(names)}")
         by_name = dict(zip(names, values, strict=True))

@@ -50,6 +50,7 @@ class Dispatcher:
         self._calls: dict[Hashable, Call] = {}
         self._batches: dict[Hashable, list[Batch]] = {}
         self._vendor_calls: dict[Hashable, VendorCall] = {}
+        self._twins: dict[frozenset[str], Dispatcher] = {}
 
     @cached_property
     def router(self) -> Router:
@@ -136,6 +137,8 @@ class Dispatcher:
         key = self._key(adapter.fingerprint(values), values)
         if key is None and (detour := adapter.detour(self._op, values, self._pinned is not None)):
             return detour()
+        if twin := self._twin(adapter, values[self._signature.lead], values):
+            return twin.call((), dict(zip(self._signature.names, values, strict=True)))
         if by_vendor := self._vendor_call(adapter, values):
             return by_vendor.run(values)
         call = self.plan(adapter, values)
@@ -145,6 +148,19 @@ class Dispatcher:
         if self._calls.get(key) is call and not (vendor and vendor[1]):
             _remember(self._runs, key, run, _MOST_PLANS)
         return run(values)
+
+    def _twin(self, adapter: Adapter, lead: Any, values: Sequence[Any]) -> Dispatcher | None:
+        """For a call on a device, some of whose floats are tensors there."""
+        device = adapter.device(lead)
+        if device == "cpu" and not (self._pinned and self._pinned.emulated):
+            return None
+        from opkiln._runtime import device_scalars
+
+        names = device_scalars.names_on(device, self._signature, adapter, values)
+        if names and names not in self._twins:
+            twin = device_scalars.twin(self._op, names)
+            self._twins[names] = Dispatcher(twin, self._pinned, self._checks_first_use)
+        return self._twins.get(names)
 
     def _vendor_call(self, adapter: Adapter, values: Sequence[Any]) -> VendorCall | None:
         """The vendor's op, if that is this item's route."""
@@ -211,7 +227,11 @@ class Dispatcher:
 
         if not zipped.count:
             return lambda: transposed([])
-        adapter = self.adapter(zipped.item(0))
+        first = zipped.item(0)
+        adapter = self.adapter(first)
+        twin = self._twin(adapter, first[signature.lead], zipped.values)
+        if twin and not adapter.detour(self._op, zipped.values, self._pinned is not None):
+            return twin.prepare(zipped, marked)
         tensors = zipped.flat(signature.present(structure, "tensor"))
         key = (adapter.name, structure, zipped.listed, zipped.count)
         known = self._batches.get(key, [])

@@ -124,6 +124,7 @@ class Maker:
         self.program = program = definition.program(variant.structure)
         signature = definition.signature
         self._scalars = [signature.parameters[n] for n in signature.present(variant.structure, "scalar")]
+        self._device_scalars = {each.name: each for each in signature.parameters if each.is_device_scalar}
         self._outputs = [(result.values, result.form) for result in program.results]
         self._outputs += [(nodes, program.inputs[position].form) for position, nodes in program.updates.items()]
         self._unusable: set[Scalars] = set()
@@ -179,13 +180,13 @@ class Maker:
 
     def _sizes(self, case: Case, shape: Sizes) -> list[Sizes]:
         inputs = self.program.inputs
-        full = [n for n, tensor in enumerate(inputs) if not tensor.form.per_row]
+        full = [n for n, tensor in enumerate(inputs) if tensor.form.shape.columns]
         free = [n for n in full if not inputs[n].mutable]
         if len(free) == len(full):  # one tensor has to span the domain
             free = free[:-1] if case.broadcast == "first" else free[1:]
         all_sizes = []
         for position, tensor in enumerate(inputs):
-            sizes = shape[:-1] if tensor.form.per_row else shape
+            sizes = shape[:-1] if tensor.form.per_row else shape if position in full else ()
             if position in free and shape:
                 broadcast = _MIXED[free.index(position) % 4] if case.broadcast == "mixed" else case.broadcast
                 sizes = _broadcast_sizes(shape, "rows" if broadcast == "first" else broadcast)
@@ -202,7 +203,9 @@ class Maker:
         width = math.prod(shape[-1:]) * parts
         tensors, floats = [], 0
         for tensor, sizes, choice, dtype in zip(program.inputs, all_sizes, ranges, self.variant.dtypes, strict=True):
-            if tensor.kind == "float":
+            if tensor.name in self._device_scalars:
+                values = np.asarray(_scalar(self._device_scalars[tensor.name], style, random), np.float64)
+            elif tensor.kind == "float":
                 values = np.asarray(_FLOAT_RANGES[choice](random, sizes, width))
                 if case.values != "random" and (case.values != "heavy-end" or choice < _BOUNDED_FROM):
                     values = _with_special_values(values, case, floats, random)

@@ -12,7 +12,7 @@ from opkiln._errors import ArgumentError
 from opkiln._op import Op
 from opkiln.optim import _memory
 from opkiln.optim._clipping import total_norm
-from opkiln.optim._steps import StepCounts
+from opkiln.optim._steps import DeviceStepCounts, StepCounts
 
 State = dict[str, Any]
 _SUPPLIED = ("step", "first_step", "grad_scale")
@@ -75,7 +75,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
         self._op = op
         self._signature = op._definition.signature
-        self._step_counts: dict[Any, StepCounts] = {}
+        self._step_counts: dict[Any, StepCounts | DeviceStepCounts] = {}
         self._indexed: tuple[list[Any], dict[int, State]] = ([], {})
         self._step_supports_amp_scaling = "grad_scale" in self._signature.names  # GradScaler looks for this
 
@@ -143,7 +143,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         arguments: dict[str, Any] = {
             each.name: None for each in signature.parameters[2:] if each.mutable and each.optional
         }
-        arguments |= {name: _number(value) for name, value in self.update_arguments(group).items()}
+        on_device = bool(params) and _counts_on_device(params, group, "step" in signature.names)
+        arguments |= {name: _number(value, on_device) for name, value in self.update_arguments(group).items()}
         if "grad_scale" in signature.names:
             arguments["grad_scale"] = grad_scale
         states: list[State] = list(map(self._state_index().get, map(id, params), repeat({})))
@@ -160,8 +161,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             columns = self._columns(chosen[0], chosen[2], names, group, pending)
             if "step" in columns:
                 counts = self._step_counts.get((number, has_master))
-                if counts is None or not counts.are(columns["step"]):
-                    counts = self._step_counts[number, has_master] = StepCounts(chosen[2])
+                if counts is None or not counts.are(columns["step"]) or isinstance(counts, StepCounts) == on_device:
+                    counts = DeviceStepCounts(chosen[2], params[0].device) if on_device else StepCounts(chosen[2])
+                    self._step_counts[number, has_master] = counts
                 columns["step"] = counts.upcoming()
                 pending.actions.append(counts.advance)
             if "first_step" in signature.names:
@@ -267,6 +269,26 @@ def _with_gradients(params: list[Any]) -> tuple[list[Any], list[Any]]:
     return (params, grads) if all(present) else (list(compress(params, present)), list(compress(grads, present)))
 
 
-def _number(value: Any) -> Any:
+def _counts_on_device(params: list[Any], group: dict[str, Any], counts_steps: bool) -> bool:
+    """Whether the group is `capturable`, so that a graph's replay must see its steps and rates change."""
+    device = params[0].device
+    if device.type == "cpu":
+        return False
+    if group.get("capturable"):
+        if any(param.device != device for param in params):
+            raise ArgumentError("with capturable=True, a group's parameters must all be on one device.")
+        return True
+    is_capturing = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", None)
+    if counts_steps and is_capturing and is_capturing():
+        raise ArgumentError(
+            "a graph is being captured, and its replays would all repeat this step's count. "
+            "Set 'capturable' to True in the parameter group."
+        )
+    return False
+
+
+def _number(value: Any, stays_on_device: bool) -> Any:
     """torch lets a rate be a tensor with one element, of any shape."""
-    return value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+    if not isinstance(value, torch.Tensor) or value.numel() != 1:
+        return value
+    return value.view(()) if stays_on_device and not value.is_cpu else value.item()

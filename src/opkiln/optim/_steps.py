@@ -29,3 +29,25 @@ class StepCounts:
 
     def advance(self) -> None:
         self._counts += 1
+
+
+class DeviceStepCounts:
+    """The same in device memory, where a captured graph advances them and its kernels read them."""
+
+    def __init__(self, states: Sequence[dict[str, Any]], device: torch.device) -> None:
+        counts = [float(state["step"]) for state in states]
+        self._counts = torch.tensor(counts, dtype=torch.float32, device="cpu").to(device)
+        self._upcoming = torch.empty_like(self._counts)
+        self._views, self._upcoming_views = self._counts.unbind(), list(self._upcoming.unbind())
+        for state, view in zip(states, self._views, strict=True):
+            state["step"] = view
+
+    def are(self, counts: Sequence[Any]) -> bool:
+        return len(counts) == len(self._views) and all(map(is_, counts, self._views))
+
+    def upcoming(self) -> list[torch.Tensor]:
+        torch.add(self._counts, 1, out=self._upcoming)
+        return self._upcoming_views
+
+    def advance(self) -> None:
+        self._counts.copy_(self._upcoming)

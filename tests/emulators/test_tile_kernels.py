@@ -1,0 +1,181 @@
+"""The tile family's kernels, as Ascend C in the strict emulator."""
+
+import ctypes
+import math
+import re
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import maths_accuracy
+import opkiln
+import random_ops
+from opkiln import _registry, _selftest
+from opkiln import lang as kl
+from opkiln._device import emulation
+from support import FLOATS, assert_matches
+from user_ops import USER_OPS, float32_op, with_options
+
+pytestmark = pytest.mark.emulated
+
+USABLE_BYTES = {"Ascend910B1": 188160, "Ascend950PR_9599": 248 * 1024}
+
+
+def load(op, target="Ascend910B1"):
+    return opkiln.get_builder(op, "npu", target, emulate=True).load()
+
+
+def counter(name):
+    read = emulation.runtime(emulation.shipped_emulator("common")).okl_emulator_get
+    read.restype = ctypes.c_int64
+    return read(name.encode(), ctypes.c_int64(0))
+
+
+@pytest.mark.parametrize("name", sorted(set(_registry.names(_registry.OPS)) - {"linear_cross_entropy"}))
+def test_the_catalogue_conforms(name):
+    before = counter("launches")
+    report = _selftest.run([name], "npu", emulate=True)
+    assert report.passed, str(report)
+    assert [each.result for each in report.ops] == ["passed"]
+    assert counter("launches") > before + report.ops[0].cases
+
+
+@pytest.mark.parametrize("target", ["Ascend910B3", "Ascend950PR_9599"])
+@pytest.mark.parametrize("name", ["layer_norm", "rope", "cross_entropy", "quantize", "lamb_step"])
+def test_other_chips_conform(name, target):
+    report = _selftest.run([name], "npu", target, emulate=True, quick=True)
+    assert [each.result for each in report.ops] == ["passed"], str(report)
+
+
+@pytest.mark.parametrize("op", [*USER_OPS, with_options], ids=lambda op: op.__name__)
+def test_a_users_op_conforms(op):
+    report = _selftest.run([op], "npu", emulate=True)
+    assert [each.result for each in report.ops] == ["passed"], str(report)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_ops_and_their_gradients_match_torch(seed):
+    random_ops.check_random_op(seed, examples=10, load=load, beside_float32=True)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_integer_ops_match_torch(seed):
+    random_ops.check_random_integer_op(seed, load)
+
+
+@pytest.mark.parametrize("op", [random_ops.blend, random_ops.centre])
+@pytest.mark.parametrize("dtype", FLOATS)
+@settings(max_examples=20)
+@given(data=st.data())
+def test_in_place_lists_write_their_tensors_and_nothing_else(op, dtype, data):
+    random_ops.check_in_place_lists(op, dtype, data, load)
+
+
+def test_composed_functions_are_as_accurate_as_the_cpus():
+    x, results = maths_accuracy.evaluate(load, 64)
+    for name, actual in results.items():
+        if name in ("sin", "cos"):  # their error is small beside 1, not beside a result that is nearly 0
+            exact = getattr(torch, name)(x.double())
+            torch.testing.assert_close(actual.double(), exact, rtol=0, atol=4e-7, equal_nan=True)
+        else:
+            error, where = maths_accuracy.worst_error(name, x, actual)
+            assert error <= maths_accuracy.ULPS[name], f"{name}({where!r})"
+
+
+def test_powers_and_extremes_of_special_values():
+    @float32_op
+    def corners(x: kl.Tensor, y: kl.Tensor):
+        x, y = kl.stop_gradient(x), kl.stop_gradient(y)
+        return x**y, kl.maximum(x, y), kl.minimum(y, 1.0), kl.amax(x + y), kl.amin(y * x)
+
+    special = torch.tensor([0.0, 0.5, 1, 2, 2.5, 3, 1e30, math.inf, math.nan])
+    special = torch.cat([special, -special])
+    x, y = (each.contiguous() for each in torch.meshgrid(special, special, indexing="ij"))
+    expected = x**y, x.maximum(y), y.clamp(max=1), (x + y).amax(-1, True), (x * y).amin(-1, True)
+    torch.testing.assert_close(load(corners)(x, y), expected, rtol=1e-5, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("target", "cores"), [("Ascend910B1", 48), ("ascend910b3", 40)])
+@pytest.mark.parametrize("shape", [(1 << 20,), (96, 3000), (4800, 64)])
+def test_one_library_uses_all_cores_of_each_chip(target, cores, shape):
+    builder = opkiln.get_builder("swiglu", "npu", target, emulate=True)
+    assert builder.build() == opkiln.get_builder("swiglu", "npu", "dav-2201", emulate=True).build()
+    gate, up = torch.randn(2, *shape)
+    assert_matches(builder.load()(gate, up), torch.nn.functional.silu(gate.double()) * up)
+    assert counter("blocks") == cores
+
+
+@pytest.mark.parametrize("target", USABLE_BYTES)
+@pytest.mark.parametrize("name", ["rms_norm", "adam_step", "lstm_cell"])
+def test_tiles_fill_the_chips_memory(name, target):
+    [source] = [text for file, text in opkiln.get_builder(name, "npu", target).render().items() if "kernels" in file]
+    sizes = [map(int, found) for found in re.findall(r"okl_chip chip\((\d+), (\d+), (\d+)\)", source)]
+    used = [2 * copies_in + 2 * copies_out + work for copies_in, copies_out, work in sizes]
+    assert len(used) >= 5
+    assert all(0.93 * USABLE_BYTES[target] < each <= USABLE_BYTES[target] for each in used)
+
+
+def test_a_long_chain_reuses_its_tiles():
+    @float32_op
+    def chain(state: kl.InOut):
+        for _ in range(150):
+            state[...] = kl.tanh(state) + 0.01
+
+    source = opkiln.get_builder(chain, "npu").render()["kernels0.asc"]
+    assert len(set(re.findall(r"\bt\d+\b", source))) <= 4
+    state = torch.randn(3000)
+    expected = state.double()
+    for _ in range(150):
+        expected = expected.tanh() + 0.01
+    load(chain)(state)
+    assert_matches(state, expected)
+
+
+def test_an_op_too_large_for_the_chip_is_not_implemented():
+    @float32_op
+    def crowded(state: kl.InOut):
+        terms = [kl.exp(state * n) for n in range(1, 800)]
+        state[...] = sum(terms) * sum(each * each for each in terms)
+
+    builder = opkiln.get_builder(crowded, "npu", "Ascend910B1")
+    assert type(builder) is opkiln.NotImplementedBuilder
+    with pytest.raises(opkiln.OpNotImplementedError, match=r"smallest tiles need \d+ bytes .* Split it"):
+        builder.load()
+
+
+def test_many_tensors_share_few_launches():
+    params, grads = ([torch.randn(n + 1) for n in range(200)] for _ in range(2))
+    expected = [param.double() - 0.1 * grad for param, grad in zip(params, grads, strict=True)]
+    step, before = load("sgd_step"), counter("launches")
+    step(params, grads, None, 0.1)
+    assert counter("launches") - before <= 6
+    for param, reference in zip(params, expected, strict=True):
+        assert_matches(param, reference)
+
+
+def test_the_order_of_the_cores_changes_no_bit():
+    x, weight = torch.randn(700, 300, requires_grad=True), torch.randn(300, requires_grad=True)
+    norm, found = load("rms_norm"), []
+    try:
+        for order in (0, 1):
+            emulation.set_order(order)
+            found.append(torch.autograd.grad(norm(x, weight).square().sum(), [x, weight]))
+    finally:
+        emulation.set_order(0)
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_a_label_out_of_range_gives_nan_in_its_row_only():
+    losses = load("cross_entropy")(torch.randn(3, 50), torch.tensor([1, 2**32 + 1, -100]), reduction="none")
+    assert losses.isnan().tolist() == [False, True, False]
+
+
+def test_rows_more_than_four_gibibytes_apart(tmp_path):
+    memory = np.memmap(tmp_path / "sparse", np.float16, "w+", shape=(2, 2**31 + 1000))
+    state = memory[:, -100:]
+    state[...] = before = np.random.default_rng(0).normal(size=(2, 100)).astype(np.float16)
+    load(random_ops.blend)(state, np.zeros((2, 100), np.float16), 0.5)
+    np.testing.assert_array_equal(state, before / 2)

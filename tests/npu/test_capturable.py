@@ -1,0 +1,51 @@
+"""Optimizers whose step counts and rates stay on the device, as a captured graph needs."""
+
+import pytest
+import torch
+
+import opkiln
+from npu.stand_in.device import watching
+from support import assert_matches
+
+pytestmark = pytest.mark.npu
+
+
+def test_a_capturable_step_reads_nothing_on_the_host(monkeypatch):
+    expected = [torch.randn(size).double().requires_grad_() for size in (3000, 5)]
+    params = [each.detach().float().npu().requires_grad_() for each in expected]
+    options = {"betas": (0.5, 0.75), "weight_decay": 0.1}
+    optimizer = opkiln.optim.AdamW(params, torch.tensor(0.125), capturable=True, **options)
+    reference = torch.optim.AdamW(expected, 0.125, **options)
+    optimizer.param_groups[0]["lr"] = torch.tensor(0.125).npu()
+    for number in range(3):
+        for param, other in zip(params, expected, strict=True):
+            other.grad = torch.randn_like(other).float().double()
+            param.grad = other.grad.float().npu()
+        with monkeypatch.context() as patch, watching() as seen:
+            for name in ("__float__", "item", "tolist", "cpu") if number else ():
+                patch.setattr(torch.Tensor, name, None)
+            optimizer.step()
+        reference.step()
+    assert seen.launches == 1
+    for param, other in zip(params, expected, strict=True):
+        assert_matches(param.cpu(), other)
+    step = optimizer.state[params[1]]["step"]
+    assert (step.device.type, step.cpu().item()) == ("npu", 3)
+
+
+def test_capturing_a_step_whose_count_is_on_the_host_is_refused(monkeypatch):
+    param = torch.ones(4).npu().requires_grad_()
+    param.grad = torch.ones(4).npu()
+    monkeypatch.setattr(torch.npu, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(opkiln.ArgumentError, match="Set 'capturable' to True"):
+        opkiln.optim.AdamW([param]).step()
+
+
+def test_clipping_takes_the_norm_of_gradients_on_the_device(prefer_generated):
+    params = [torch.zeros(size).npu().requires_grad_() for size in (9, 16)]
+    for param in params:
+        param.grad = torch.ones(param.shape).npu()
+    optimizer = opkiln.optim.SGD(params, lr=1.0, max_grad_norm=1.0)
+    optimizer.step()
+    assert optimizer.grad_norm == 5
+    assert_matches(params[0].cpu(), torch.full((9,), -0.2, dtype=torch.float64))
