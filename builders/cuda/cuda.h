@@ -53,6 +53,8 @@ template <int Bytes> OKL_DEVICE void okl_write(const uint32_t *w, int64_t at, bo
     if constexpr (Bytes == 1) asm volatile(OKL_IF(2, "st.global.u8 [%1], %0") :: "r"(w[0]), "l"(at), "r"(p));
 }
 
+#define OKL_OPAQUE(variable) asm volatile("" : "+r"(variable))
+
 #define OKL_HAS_PREFETCH
 OKL_DEVICE void okl_prefetch(int64_t at, bool wanted) {
     asm volatile(OKL_IF(1, "prefetch.global.L2 [%0]") :: "l"(at), "r"((int32_t)wanted));

@@ -87,13 +87,14 @@ struct okl_item {
         form[OKL_STEP_ROWS] = cut.step_rows, form[OKL_STEP_COLUMNS] = cut.step_columns;
         for (int64_t axis = 0; axis < rank; axis++) form[OKL_SIZES + axis] = sizes[axis];
         int64_t *to = form + OKL_SIZES + rank;
-        for (int32_t n = 0; n < routine.operand_count; n++, to += OKL_STRIDES + rank) {
+        const int32_t operands = routine.operand_count;
+        for (int32_t n = 0; n < operands; n++, to++) {
             const int32_t how = mode(n);
-            to[OKL_COLUMN_STRIDE] = how ? 4 * routine.operands[n].lanes : view(n).column_stride;
-            to[OKL_LANE_STRIDE_AND_MODE] = (how ? 4 : view(n).lane_stride) * 4 + how;
+            to[OKL_COLUMN_STRIDE * operands] = how ? 4 * routine.operands[n].lanes : view(n).column_stride;
+            to[OKL_LANE_STRIDE_AND_MODE * operands] = (how ? 4 : view(n).lane_stride) * 4 + how;
             int64_t dense = term_row_bytes(n);
             for (int64_t axis = rank; axis--; dense *= sizes[axis])
-                to[OKL_STRIDES + axis] = how == OKL_EVERY_ROW ? dense : strides(n)[axis];
+                to[(OKL_STRIDES + axis) * operands] = how == OKL_EVERY_ROW ? dense : strides(n)[axis];
         }
     }
 
@@ -208,7 +209,8 @@ static inline const char *okl_refusal(const okl_routine &routine, const okl_word
     return 0;
 }
 
-static int32_t okl_run(const okl_routine &routine, okl_context *context, int64_t count, const okl_word *items) {
+/* One copy serves all the routines of a file. One for each would take a second to compile. */
+__attribute__((noinline)) static int32_t okl_run(const okl_routine &routine, okl_context *context, int64_t count, const okl_word *items) {
     if (context->size < (int64_t)sizeof *context) return OKL_BAD_CALL;
     if (context->threads < 1) return okl_report(context, OKL_BAD_CALL, "the context's threads must count the device's cores");
     int64_t needed = 0;

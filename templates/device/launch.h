@@ -30,7 +30,7 @@ enum { /* a form */
     OKL_STEP_ROWS, /* these three are the template family's own choice */
     OKL_STEP_COLUMNS,
     OKL_ROW_WORKERS, /* worker w is row worker w % OKL_ROW_WORKERS, and column worker w / OKL_ROW_WORKERS */
-    OKL_SIZES        /* of the leading axes, and then a view for each operand */
+    OKL_SIZES        /* of the leading axes, and then the views: each word of a view, for all the operands */
 };
 
 enum { OKL_COLUMN_STRIDE, OKL_LANE_STRIDE_AND_MODE, OKL_STRIDES }; /* a view, in bytes */
@@ -83,7 +83,7 @@ struct okl_job {
     OKL_DEVICE int64_t form_word(int32_t word) const { return launch.words[form + word]; }
     OKL_DEVICE int64_t address(int32_t operand) const { return launch.words[record + OKL_ADDRESSES + operand]; }
     OKL_DEVICE int64_t view_word(int32_t operand, int32_t word) const {
-        return form_word(OKL_SIZES + rank + operand * (OKL_STRIDES + rank) + word);
+        return form_word(OKL_SIZES + rank + word * ((int32_t)launch.words[OKL_RECORD_WORDS] - OKL_ADDRESSES) + operand);
     }
     OKL_DEVICE int64_t column_stride(int32_t operand) const { return view_word(operand, OKL_COLUMN_STRIDE); }
     OKL_DEVICE int64_t lane_stride(int32_t operand) const { return view_word(operand, OKL_LANE_STRIDE_AND_MODE) >> 2; }

@@ -19,50 +19,69 @@ enum { OKL_UNUSED, OKL_PACKED, OKL_PACKED_AND_SUMMED }; /* what the vector kerne
 struct okl_design {
     int32_t pack, slots, general_slots; /* the general kernels' packs are one column */
     bool whole_rows;
+    int32_t guide;       /* the operand whose alignment decides a row's edges, or -1 if the vector kernels have none */
     int32_t most_blocks; /* for each core, or 0. Whole-tensor reductions have a partial result for each block */
     const uint8_t *uses;
 };
 
 static inline int64_t okl_power_of_two(int64_t least) { return least <= 1 ? 1 : (int64_t)2 << (63 - __builtin_clzll(least - 1)); }
 
+/* A row may begin and end with edges that are less than a pack, if they are the same for every operand. */
 static bool okl_suits_vectors(const okl_design &design, const okl_item &item) {
-    if (item.width & (design.pack - 1)) return false;
+    if (item.rows >> 30 || item.width >> (design.whole_rows ? 30 : 33)) return false;
+    const bool is_guided = design.guide >= 0 && item.address(design.guide) && !item.mode(design.guide);
+    const int32_t guide_shift = is_guided ? __builtin_ctz(item.routine.operands[design.guide].size) : 0;
+    const auto guide_columns = [&](int64_t axis) -> int64_t {
+        return !is_guided ? 0 : (axis < 0 ? item.address(design.guide) : item.strides(design.guide)[axis]) >> guide_shift;
+    };
+    int64_t edges = item.width;
+    for (int64_t axis = -1; axis < item.rank; axis++) edges |= guide_columns(axis);
+    edges &= design.pack - 1;
+    // A member takes one column of the edges, so the team must be large enough.
+    if (edges && (!is_guided || item.width < 2 * design.pack * design.pack * design.slots)) return false;
+
     for (int32_t n = 0; n < item.routine.operand_count; n++) {
-        int64_t low_bits = item.address(n);
-        if (design.uses[n] == OKL_UNUSED || !low_bits) continue;
+        if (design.uses[n] == OKL_UNUSED || !item.address(n)) continue;
         if (item.mode(n)) {
-            if (design.uses[n] != OKL_PACKED_AND_SUMMED) return false;
+            if (design.uses[n] != OKL_PACKED_AND_SUMMED || edges) return false;
             continue;
         }
         const okl_operand &operand = item.routine.operands[n];
         const int32_t column_bytes = operand.size * operand.lanes;
         if (item.view(n).column_stride != column_bytes) return false;
         if (operand.lanes > 1 && item.view(n).lane_stride != operand.size) return false;
-        for (int64_t axis = 0; axis < item.rank; axis++) low_bits |= item.strides(n)[axis];
-        if (low_bits & (okl_lesser(design.pack * column_bytes, 16) - 1)) return false;
+        for (int64_t axis = -1; axis < item.rank; axis++) {
+            const int64_t bytes = (axis < 0 ? item.address(n) : item.strides(n)[axis]) - guide_columns(axis) * column_bytes;
+            if (bytes & (okl_lesser(design.pack * column_bytes, 16) - 1)) return false;
+        }
     }
     return true;
 }
 
+/* The fewest members that hold these packs. Part of a squad has only one slot's worth. */
+static inline int64_t okl_members(int64_t packs, int64_t slots) {
+    return packs < OKL_SQUAD ? packs : okl_pieces(packs, slots * OKL_SQUAD) * OKL_SQUAD;
+}
+
 /* A team that holds its row in one chunk, if any can. It depends on the width alone, and so do a row's bits. */
 static inline int64_t okl_team_for_row(int64_t packs, int64_t slots) {
-    const int64_t least = okl_greater(okl_pieces(packs, slots), okl_lesser(packs, 4)), unit = okl_greater(OKL_WIDEST_WARP, OKL_BLOCK_UNIT);
+    const int64_t least = okl_members(packs, slots), unit = okl_greater(OKL_WIDEST_WARP, OKL_BLOCK_UNIT);
     if (least <= unit) return okl_power_of_two(least);
     return okl_pieces(okl_pieces(least, okl_pieces(least, OKL_LARGEST_BLOCK)), unit) * unit;
 }
 
 /* The largest team that leaves few threads idle at the end of a row. Small ones make fewer terms to sum. */
 static inline int64_t okl_team_for_pieces(int64_t packs, int64_t slots, int64_t rows, bool sums) {
-    const int64_t needed = okl_greater(okl_pieces(packs, slots), okl_lesser(packs, 4));
+    const int64_t needed = okl_members(packs, slots);
     int64_t team = okl_lesser(okl_power_of_two(needed), sums ? 64 : OKL_USUAL_BLOCK);
     while (team > 32 && okl_pieces(needed, team) * team > needed + needed / 8) team /= 2;
     return okl_greater(team, OKL_USUAL_BLOCK / okl_lesser(okl_power_of_two(rows), OKL_USUAL_BLOCK));
 }
 
-static okl_cut okl_cut_for(const okl_design &design, const okl_context *context, const okl_item &item) {
+__attribute__((noinline)) static okl_cut okl_cut_for(const okl_design &design, const okl_context *context, const okl_item &item) {
     const bool general = !okl_suits_vectors(design, item);
     const int64_t pack = general ? 1 : design.pack, slots = general ? design.general_slots : design.slots;
-    const int64_t packs = item.width / pack, cores = context->threads;
+    const int64_t packs = okl_pieces(item.width, pack), cores = context->threads;
     bool sums = false;
     for (int32_t n = 0; n < item.routine.operand_count; n++) sums |= item.mode(n) == OKL_EACH_WORKER;
 

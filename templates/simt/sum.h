@@ -20,7 +20,7 @@ enum { /* words that this family adds to the sum's launch */
 template <int Threads> struct okl_sum_kernel {
     static constexpr int most_threads = Threads;
 
-    static OKL_DEVICE int64_t offset(const okl_launch &sum, int32_t axis, int32_t axes, int32_t stride, int64_t index) {
+    static OKL_DEVICE int64_t offset(const okl_launch &sum, int32_t axis, int32_t axes, int32_t stride, uint64_t index) {
         int64_t bytes = 0;
         OKL_ROLLED for (int32_t word = OKL_SUM_AXES + axis * OKL_AXIS_WORDS; axes--; word += OKL_AXIS_WORDS)
             bytes += (axes ? okl_take_index(index, sum.words[word + OKL_AXIS_SIZE]) : index) * sum.words[word + stride];
@@ -35,7 +35,7 @@ template <int Threads> struct okl_sum_kernel {
         const int32_t results = words[OKL_SUM_COLUMNS] ? 1 : tile;
         float *const all = (float *)thread.shared();
         OKL_ROLLED for (int64_t job = thread.block(); job < words[OKL_SUM_JOBS]; job += OKL_MOST_WORKERS) {
-            int64_t row = job;
+            uint64_t row = job;
             const int64_t first_column = (okl_take_index(row, words[OKL_SUM_TILES]) << shift) + (thread.index() & (tile - 1));
             const int64_t part = okl_take_index(row, parts);
             const int64_t from = words[OKL_SUM_FROM] + offset(sum, 0, kept, OKL_AXIS_FROM_STRIDE, row);

@@ -34,6 +34,10 @@ OKL_DEVICE uint32_t okl_to_bfloat16(float low, float high) {
 }
 #endif
 
+#ifndef OKL_OPAQUE
+#define OKL_OPAQUE(variable)
+#endif
+
 #ifndef OKL_HAS_PREFETCH
 OKL_DEVICE void okl_prefetch(int64_t, bool) {}
 #endif

@@ -1,26 +1,38 @@
 /* A block's share of an item, and what its threads do together.
  *
  * A block is cut into teams, and a team works on one row at a time, a chunk of columns at a time. In a chunk, each
- * member has a few slots, and each slot is a pack of neighbouring columns. Neighbouring members have neighbouring packs. */
+ * member has a few slots, and each slot is a pack of neighbouring columns. */
 #ifndef OKL_SIMT_WORKER_H
 #define OKL_SIMT_WORKER_H
 
 #include "values.h"
 
+/* In a vector kernel, the 16-byte packs of a squad's members fill a cache line, and its next slot is the next line.
+ * So a member's slots lie at constant offsets, which cost neither registers nor instructions. */
+constexpr uint32_t OKL_SQUAD = 8;
+
 enum { OKL_MOST_WARPS = 32, OKL_FOLD_BYTES = 2 * OKL_MOST_WARPS * 8 }; /* of shared memory, for each reduction */
 
-/* Returns number % size, and divides `number`. A 64-bit division is a long routine, and is next to never needed. */
-OKL_DEVICE int64_t okl_take_index(int64_t &number, int64_t size) {
-    uint64_t rest = number, quotient = 0;
+/* Returns number % size, and divides `number`. */
+OKL_DEVICE uint32_t okl_take_index(uint32_t &number, uint32_t size) {
+    const uint32_t whole = number;
+    number /= size;
+    return whole - number * size;
+}
+
+/* A 64-bit division is a long routine, and is next to never needed. */
+OKL_DEVICE uint64_t okl_take_index(uint64_t &number, uint64_t size) {
+    uint64_t rest = number;
     if ((number | size) >> 32) {
-        OKL_ROLLED for (int32_t bit = 62; bit >= 0; bit--)
-            if (rest >> bit >= (uint64_t)size) rest -= (uint64_t)size << bit, quotient |= (uint64_t)1 << bit;
-    } else {
-        quotient = (uint32_t)number / (uint32_t)size;
-        rest = (uint32_t)number - (uint32_t)quotient * (uint32_t)size;
+        number = 0;
+        OKL_ROLLED for (int32_t bit = 63; bit--;) {
+            number *= 2;
+            if (rest >> bit >= size) rest -= size << bit, number++;
+        }
+        return rest;
     }
-    number = quotient;
-    return rest;
+    number = (uint32_t)rest / (uint32_t)size;
+    return (uint32_t)rest - (uint32_t)number * (uint32_t)size;
 }
 
 /* A reduction's value so far. */
@@ -54,53 +66,68 @@ template <int Op, class T> struct okl_fold {
     OKL_DEVICE void take_left(const char *slots, int32_t warp) { take(*(const T *)(slots + 8 * warp)); }
 };
 
-struct okl_worker : okl_job {
+/* The shift that keeps exp(x - shift) finite for every x up to `peak`. */
+OKL_DEVICE float okl_shift_for(float peak) { return okl_bits(peak) == 0xff800000 ? 0.0f : peak; }
+
+/* A vector kernel counts an item's rows and a block's columns in 32 bits, and a general one in 64. */
+template <class Row, bool WholeRows, int Operands> struct okl_worker : okl_job {
     const okl_thread &thread;
-    int32_t team_size, teams, team, member, row_worker, row_workers;
+    const int64_t *record_words, *form_words, *view_words; /* from these, a word lies at a constant offset */
+    int32_t team, member, row_worker;
     int32_t turn = 0; /* reductions use two sets of slots in turn, so that each needs only one barrier */
-    int64_t rows, first_column, end_column;
+    int64_t first_column = 0, span;
 
     OKL_DEVICE okl_worker(const okl_launch &all, const okl_thread &self) : okl_job(all, self.block()), thread(self) {
-        const int64_t shape = form_word(OKL_STEP_ROWS), span = form_word(OKL_STEP_COLUMNS);
-        team_size = (int32_t)shape & 0xffff, teams = (int32_t)shape >> 16;
-        team = thread.index() >> (int32_t)(shape >> 32), member = thread.index() - team * team_size;
-        rows = form_word(OKL_ROWS), row_workers = (int32_t)form_word(OKL_ROW_WORKERS);
-        const int32_t column_worker = (uint32_t)worker / (uint32_t)row_workers;
-        row_worker = worker - column_worker * row_workers;
-        first_column = column_worker * span;
-        end_column = width() - first_column < span ? width() : first_column + span;
+        look_again();
+        team = thread.index() >> (int32_t)(form_words[OKL_STEP_ROWS] >> 32), member = thread.index() - team * team_size();
+        row_worker = worker, span = form_words[OKL_STEP_COLUMNS];
+        if constexpr (!WholeRows) {
+            uint32_t column_worker = worker;
+            row_worker = okl_take_index(column_worker, (uint32_t)form_words[OKL_ROW_WORKERS]);
+            first_column = column_worker * span;
+        }
     }
 
-    OKL_DEVICE int64_t first_row() const { return row_worker * teams; }
-    OKL_DEVICE int32_t row_step() const { return row_workers * teams; }
+    /* The launch is quick to read again. Left alone, a compiler fills the registers with all that it read there. */
+    OKL_DEVICE void look_again() {
+        OKL_OPAQUE(record);
+        OKL_OPAQUE(form);
+        record_words = launch.words + record, form_words = launch.words + form, view_words = form_words + OKL_SIZES + rank;
+    }
+
+    OKL_DEVICE int32_t team_size() const { return (int32_t)form_words[OKL_STEP_ROWS] & 0xffff; }
+    OKL_DEVICE uint32_t teams() const { return (uint32_t)form_words[OKL_STEP_ROWS] >> 16; }
+    OKL_DEVICE Row rows() const { return (Row)form_words[OKL_ROWS]; }
+    OKL_DEVICE Row first_row() const { return row_worker * teams(); }
+    OKL_DEVICE uint32_t row_step() const { return (uint32_t)form_words[OKL_ROW_WORKERS] * teams(); }
+
+    OKL_DEVICE int64_t width() const { return record_words[OKL_WIDTH]; }
+    OKL_DEVICE int64_t address(int32_t operand) const { return record_words[OKL_ADDRESSES + operand]; }
+    OKL_DEVICE int64_t column_stride(int32_t operand) const { return view_words[OKL_COLUMN_STRIDE * Operands + operand]; }
+    OKL_DEVICE int64_t lane_stride(int32_t operand) const { return view_words[OKL_LANE_STRIDE_AND_MODE * Operands + operand] >> 2; }
+    OKL_DEVICE int32_t mode(int32_t operand) const { return (int32_t)view_words[OKL_LANE_STRIDE_AND_MODE * Operands + operand] & 3; }
+    OKL_DEVICE const int64_t *strides(int32_t axis) const { return view_words + (OKL_STRIDES + axis) * Operands; }
 
     /* Takes a row's index along an axis out of its number, from the last axis to the first. */
-    OKL_DEVICE int64_t take_index(int64_t &row, int32_t axis) const {
-        return axis ? okl_take_index(row, form_word(OKL_SIZES + axis)) : row;
-    }
-    OKL_DEVICE int64_t stride(int32_t operand, int32_t axis) const { return view_word(operand, OKL_STRIDES + axis); }
-
-    /* How many columns of a chunk lie at or after `column`. */
-    OKL_DEVICE int32_t columns_left(int64_t column, int32_t chunk) const {
-        return end_column - column < chunk ? (int32_t)(end_column - column) : chunk;
+    OKL_DEVICE Row take_index(Row &row, int32_t axis) const {
+        return axis ? okl_take_index(row, (Row)(form_words + OKL_SIZES)[axis]) : row;
     }
 
-    /* Where this worker's own row of terms begins, for a gradient that each worker sums. */
-    OKL_DEVICE int64_t own_terms(int32_t operand, int32_t lanes) const {
-        return address(operand) + (mode(operand) == OKL_EACH_WORKER ? row_worker * width() * (4 * lanes) : 0);
+    /* This block's share of a row's first `count` columns. */
+    OKL_DEVICE int64_t share(int64_t count) const { return WholeRows ? count : okl_minimum(count - first_column, span); }
+    OKL_DEVICE int64_t first_offset(int32_t operand) const { return first_column * column_stride(operand); }
+
+    /* Where this row worker's own terms lie, if it sums the gradient. */
+    OKL_DEVICE int64_t own_terms(int32_t operand) const {
+        return mode(operand) == OKL_EACH_WORKER ? row_worker * width() * column_stride(operand) : 0;
     }
 
-    /* A row's share of a summed gradient. The sums stay in registers if every row meets the same columns there. */
-    template <int Count>
-    OKL_DEVICE void add_terms(int32_t operand, const float *values, float *sums, int64_t at, bool streams, int64_t row) const {
-        const bool adds = mode(operand) == OKL_EACH_WORKER, in_memory = streams || !adds;
-        if (in_memory) {
-            okl_pack<OKL_FLOAT32, Count> earlier;
-            earlier.load(at, adds & (row != first_row()));
-            OKL_UNROLL for (int n = 0; n < Count; n++) sums[n] = earlier[n];
-        }
-        OKL_UNROLL for (int n = 0; n < Count; n++) sums[n] += values[n];
-        okl_store<OKL_FLOAT32, Count>(sums, at, in_memory);
+    /* Stores a row's share of a summed gradient, where it cannot be kept in registers. */
+    template <int Count> OKL_DEVICE void store_terms(int32_t operand, float *values, int64_t at, Row row) const {
+        okl_pack<OKL_FLOAT32, Count> earlier;
+        earlier.load(at += own_terms(operand), (mode(operand) == OKL_EACH_WORKER) & (row != first_row()));
+        OKL_UNROLL for (int n = 0; n < Count; n++) values[n] += earlier[n];
+        okl_store<OKL_FLOAT32, Count>(values, at, true);
     }
 
     /* Gives each run of `size` threads the reductions over it. `first` is the run's first thread. */
@@ -120,7 +147,7 @@ struct okl_worker : okl_job {
             (folds.take_left(slots + ++n * OKL_FOLD_BYTES, warp), ...);
         } while (++warp < (uint32_t)(first + size) / OKL_WARP);
     }
-    template <class... Folds> OKL_DEVICE void across_team(Folds &...folds) { combine(thread.index() - member, team_size, folds...); }
+    template <class... Folds> OKL_DEVICE void across_team(Folds &...folds) { combine(thread.index() - member, team_size(), folds...); }
     template <class... Folds> OKL_DEVICE void across_block(Folds &...folds) { combine(0, thread.count(), folds...); }
 
     /* A whole-tensor reduction is left by each worker of one kernel, and finished by every block that needs it. */
@@ -132,18 +159,20 @@ struct okl_worker : okl_job {
     }
 
     /* Adds up the teams' sums of a gradient over their rows, and stores them as this worker's terms. */
-    template <int Slots, int Count> OKL_DEVICE void leave_sums(int32_t operand, int32_t lanes, const float (&sums)[Slots][Count]) const {
+    template <int Slots, int Count>
+    OKL_DEVICE void leave_sums(int32_t operand, int32_t lanes, const float (&sums)[Slots][Count], int32_t place, int32_t slot_step) const {
         struct alignas(Count >= 4 ? 16 : 4 * Count) pack { float values[Count]; };
+        float *const all = (float *)thread.shared();
+        const int32_t chunk = team_size() * Slots * Count;
         thread.barrier();
         OKL_UNROLL for (int slot = 0; slot < Slots; slot++) {
-            pack &to = ((pack *)thread.shared())[(team * Slots + slot) * team_size + member];
+            pack &to = *(pack *)(all + team * chunk + (place + slot * slot_step) * lanes);
             OKL_UNROLL for (int n = 0; n < Count; n++) to.values[n] = sums[slot][n];
         }
-        float *const all = (float *)thread.shared();
-        OKL_ROLLED for (int32_t half = teams / 2 * team_size * Slots * Count; thread.barrier(), half >= team_size * Slots * Count; half >>= 1)
+        OKL_ROLLED for (int32_t half = teams() / 2 * chunk; thread.barrier(), half >= chunk; half >>= 1)
             OKL_ROLLED for (int32_t n = thread.index(); n < half; n += thread.count()) all[n] += all[n + half];
-        const int64_t terms = own_terms(operand, lanes) + first_column * (4 * lanes);
-        OKL_ROLLED for (int32_t n = thread.index(); n < (int32_t)(end_column - first_column) * lanes; n += thread.count())
+        const int64_t terms = address(operand) + own_terms(operand) + first_offset(operand);
+        OKL_ROLLED for (int32_t n = thread.index(); n < (int32_t)share(width()) * lanes; n += thread.count())
             okl_store_one<OKL_FLOAT32>(all[n], terms + 4 * n, true);
     }
 };

@@ -17,6 +17,8 @@ _DIGEST = "@digest@"
 
 @dataclass(frozen=True, kw_only=True)
 class SimtFamily(Family):
+    units: int = 2
+
     folder = "simt"
 
     def _prelude(self, source: LibrarySource) -> list[str]:

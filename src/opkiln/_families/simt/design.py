@@ -6,11 +6,11 @@ from typing import NamedTuple
 from opkiln._dtypes import SIZES
 from opkiln._graph.nodes import ELEMENT, UNIFORM, ancestors
 from opkiln._lowering.instructions import Instruction
-from opkiln._lowering.schedule import Kernel, Routine, Store
+from opkiln._lowering.schedule import Kernel, Loop, Routine, Store
 
 _PACK_BYTES = 16
 _BYTES_IN_FLIGHT = 32  # for each thread; about what hides the memory's latency
-_ROW_REGISTERS = 64  # of the 128 that a thread of the largest block may have
+_ROW_REGISTERS = 80  # of the 128 that a thread of the largest block may have
 _ROW_COLUMNS = 32  # for each thread. More would only compile more slowly
 _STAGED_SUMS = 16  # for each thread and gradient, so that the largest block stages them in 32 KB
 _MOST_SUMMED = 3  # gradients that the vector kernels sum in registers
@@ -29,10 +29,23 @@ class Sweep(NamedTuple):
     early_loads: list[int]  # for a later pass, if the row is one chunk
     late_loads: list[int]  # weights that only this pass reads, which come from the cache a slot at a time
     prefetches: list[int]  # of the next row
+    peak: Instruction | None  # if this is sum(exp(x - peak)), which rides along with the pass that finds the peak
 
 
 def _power_of_two(most: int) -> int:
     return 1 << max(most, 1).bit_length() - 1
+
+
+def _running_peak(earlier: Loop, loop: Loop) -> Instruction | None:
+    """The amax in `earlier`, if all that `loop` does is sum(exp(x - amax(x)))."""
+    if loop.stores or len(loop.reductions) != 1 or loop.reductions[0].op != "sum" or loop.reductions[0].is_total:
+        return None
+    exponential = loop.reductions[0].inputs[0]
+    if exponential.op != "exp" or exponential.inputs[0].op != "sub":
+        return None
+    value, peak = exponential.inputs[0].inputs
+    is_peak = peak in earlier.reductions and peak.op == "amax" and peak.inputs[0] is value
+    return peak if is_peak and value.level == ELEMENT else None
 
 
 class Design:
@@ -62,6 +75,10 @@ class Design:
         data = operands.keys() - self._weights - set(summed) or operands.keys()
         widest = max(map(self._column_bytes, data), default=_PACK_BYTES)
         self.pack = min(max(_PACK_BYTES // widest, 1), _STAGED_SUMS // 2 if self.summed else _PACK_BYTES)
+        # Weights never share the edges of rows that are out of step, and kernels with rows are slow to compile.
+        is_cut = any(each.form.parts > 1 for each in operands.values())
+        has_edges = self.pack > 1 and not is_cut and not (self.whole_rows and self._weights)
+        self.guide = min(data & kernels[0].reads or data) if has_edges else None
         looped = [kernel for kernel in kernels if kernel.loops]
         self.slots = min(map(self._slots, looped), default=1)
         self.general_slots = min(map(self._general_slots, looped), default=1)
@@ -100,6 +117,7 @@ class Design:
             reached = ancestors(roots, lambda each: each.level < ELEMENT)
             bodies.append([each for each in reached if each.level == ELEMENT])
         reads = [{each.attribute[0] for each in body if each.op == "load"} for body in bodies]
+        peaks = [None, *map(_running_peak, kernel.loops, kernel.loops[1:])]
         later = set[int]().union(*reads[1:])
         sweeps = []
         for number, (loop, body, own) in enumerate(zip(kernel.loops, bodies, reads, strict=True)):
@@ -109,7 +127,19 @@ class Design:
             early = set() if number else later - own - self._weights
             # Sums leave room for few blocks, which cannot cover each other's waits.
             ahead = (own | later) - self._weights if not number and later and self.summed else set()
-            of_rows = [each for each in loop.reductions if not each.is_total]
-            loads = map(sorted, (fresh, own - fresh - late, early, late, ahead))
-            sweeps.append(Sweep(body, loop.reductions, of_rows, loop.stores, loop.after, *loads))
+            sweeps.append(
+                Sweep(
+                    body,
+                    loop.reductions,
+                    row_reductions=[each for each in loop.reductions if not each.is_total],
+                    stores=loop.stores,
+                    after=loop.after,
+                    loads=sorted(fresh),
+                    reloads=sorted(own - fresh - late),
+                    early_loads=sorted(early),
+                    late_loads=sorted(late),
+                    prefetches=sorted(ahead),
+                    peak=peaks[number],
+                )
+            )
         return sweeps

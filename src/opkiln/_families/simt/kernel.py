@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from opkiln._dtypes import SIZES
 from opkiln._families.host import HostCode, dtype_name
-from opkiln._families.simt.design import Design
+from opkiln._families.simt.design import Design, Sweep
 from opkiln._families.simt.expressions import TYPES, arithmetic, constant
 from opkiln._graph.nodes import ELEMENT, REDUCTIONS, UNIFORM
 from opkiln._lowering.instructions import Instruction
@@ -16,142 +16,182 @@ class KernelCode:
 
     def __init__(self, design: Design, host: HostCode, number: int, stem: str, general: bool) -> None:
         self.kernel = kernel = design.routine.kernels[number]
-        self._operands = operands = design.routine.operands
-        self._general = general
-        self._value_slots = host.slots[number]
+        self.operands = operands = design.routine.operands
+        self.general = general
         self.name = host.operand_name
         self.title = f"{stem}_{'general' if general else 'vector'}{number}"
+        self.index = "int64_t" if general else "int32_t"
         self.pack, self.slots = (1, design.general_slots) if general else (design.pack, design.slots)
-        self.most_threads = "OKL_LARGEST_BLOCK" if design.whole_rows else "OKL_USUAL_BLOCK"
-        self.sweeps = design.sweeps(kernel)
-        self.summed = [n for n in (design.gradients if general else design.summed) if n in kernel.writes]
-        self.staged_sums = self.slots * max(map(self.count, self.summed), default=0)
-        self.earlier_totals = [each for each in kernel.uniform if each.is_total]
-        together = [self.earlier_totals, kernel.totals, *(sweep.row_reductions for sweep in self.sweeps)]
-        self.most_folds = max(map(len, together))
-        self.row_operands = kernel.row_operands
-        self.rewrites_row_value = any(store.operand in kernel.reads for store in kernel.stores)
+        self._value_slots = host.slots[number]
         first = next((each for each in operands if each.level == ELEMENT and "float" in each.buffer.dtype), None)
-        self._quick = first is not None and first.buffer.dtype != "float32"
+        self.quick = first is not None and first.buffer.dtype != "float32"
 
-    def count(self, number: int) -> int:
-        """The elements of an operand in one slot."""
-        return self.pack * self._operands[number].lanes
+        self.sweeps = sweeps = design.sweeps(kernel)
+        # Each loop over the row, with the sweep that rides along with it.
+        riders = [each if each.peak else None for each in sweeps[1:]]
+        self.loops = [pair for pair in zip(sweeps, [*riders, None], strict=False) if not pair[0].peak]
+        self.held = sorted({number for sweep in sweeps for number in sweep.loads + sweep.reloads})
+        self.summed = [n for n in (design.gradients if general else design.summed) if n in kernel.writes]
+        self.staged_sums = self.slots * self.pack * max((operands[n].lanes for n in self.summed), default=0)
+        self.guide = None if general else design.guide
+        self.steps = [Step(self, is_edge=False), *([] if self.guide is None else [Step(self, is_edge=True)])]
 
-    def _dtype(self, number: int) -> str:
-        return dtype_name(self._operands[number].buffer.dtype)
+        self.earlier_totals = [each for each in kernel.uniform if each.is_total]
+        self.most_folds = max(map(len, [self.earlier_totals, kernel.totals, *(each.row_reductions for each in sweeps)]))
+        self.rewrites_row_value = any(store.operand in kernel.reads for store in kernel.stores)
+        # The blocks of a split tensor have the same strides, so one of them finds the row for all.
+        visited = {*kernel.row_operands, *([] if self.guide is None else [self.guide])}
+        self._leaders = {operands[number].position: number for number in sorted(visited, reverse=True)}
+        self.leaders = sorted(self._leaders.values())
 
-    def _given(self, number: int) -> str:
+    def dtype(self, number: int) -> str:
+        return dtype_name(self.operands[number].buffer.dtype)
+
+    def column_bytes(self, number: int) -> int:
+        return SIZES[self.operands[number].buffer.dtype] * self.operands[number].lanes
+
+    def given(self, number: int) -> str:
         return f"worker.address({number}) != 0"
 
-    def first_address(self, number: int) -> str:
-        if number in self.summed:
-            return f"worker.own_terms({number}, {self._operands[number].lanes})"
-        return f"worker.address({number})"
+    def address(self, number: int) -> str:
+        """Of this block's first column in the current row."""
+        if self.operands[number].level == UNIFORM:
+            return f"worker.address({number})"
+        return f"worker.address({number}) + {self.name(self._leaders[self.operands[number].position])}_row"
 
-    def _pieces(self, number: int, size: int | None = None) -> list[str]:
-        """The addresses of a slot's accesses: one pack, or each lane."""
-        operand, row = self._operands[number], f"{self.name(number)}_row"
-        if not self._general:
-            return [f"{row} + (column + offset) * {(size or SIZES[operand.buffer.dtype]) * operand.lanes}"]
-        even = f"{row} + (column + offset) * worker.column_stride({number})"
-        return [even, f"{even} + worker.lane_stride({number})"][: operand.lanes]
-
-    def _piece_count(self, number: int) -> int:
-        return 1 if self._general else self.count(number)
-
-    def packs(self) -> list[str]:
-        return [
-            f"okl_pack<{self._dtype(n)}, {self._piece_count(n)}> {self.name(n)}[slots][{len(self._pieces(n))}];"
-            for n in sorted(self.kernel.reads)
-            if self._operands[n].level == ELEMENT
-        ]
-
-    def loads(self, numbers: Iterable[int], condition: str = "") -> list[str]:
-        return [
-            f"{self.name(number)}[slot][{piece}].load({address}, {condition}(offset < left) & ({self._given(number)}));"
-            for number in numbers
-            for piece, address in enumerate(self._pieces(number))
-        ]
-
-    def early_loads(self, numbers: Iterable[int]) -> list[str]:
-        return self.loads(numbers, "!streams & ")
-
-    def prefetches(self, numbers: Iterable[int]) -> list[str]:
-        has_next = "(worker.rank == 1) & (first_row + worker.team + worker.row_step() < worker.rows)"
-        return [
-            f"okl_prefetch({self._pieces(number)[0]} + worker.row_step() * worker.stride({number}, 0), "
-            f"{has_next} & (offset < left) & ({self._given(number)}));"
-            for number in numbers
-            if not self._general
-        ]
+    def type(self, instruction: Instruction) -> str:
+        return TYPES[instruction.type]
 
     def fold_type(self, reduction: Instruction) -> str:
-        return f"okl_fold<OKL_{reduction.op.upper()}, {TYPES[reduction.type]}>"
+        return f"okl_fold<OKL_{reduction.op.upper()}, {self.type(reduction)}>"
 
     def folds(self, reductions: Iterable[Instruction]) -> str:
         return ", ".join(f"{each.name}_fold" for each in reductions)
 
     def define(self, instructions: Iterable[Instruction]) -> list[str]:
-        return [f"const {TYPES[each.type]} {each.name} = {self._expression(each)};" for each in instructions]
+        return [f"const {self.type(each)} {each.name} = {self.expression(each)};" for each in instructions]
 
-    def _expression(self, instruction: Instruction) -> str:
+    def expression(self, instruction: Instruction) -> str:
         if instruction.op in REDUCTIONS:
             return f"{instruction.name}_fold.value"
         match instruction.op:
             case "load":
-                return self._loaded(*instruction.attribute)
-            case "column":
-                return "(int32_t)column + offset + n"
+                number = instruction.attribute[0]
+                return f"okl_load_one<{self.dtype(number)}>({self.address(number)}, {self.given(number)})"
             case "splat" if instruction in self._value_slots:
                 word = f"worker.value_{'i64' if instruction.type == 'i64' else 'i32'}({self._value_slots[instruction]})"
                 return f"okl_float({word})" if instruction.type == "f32" else word
             case "splat":
                 return constant(instruction.inputs[0].attribute, instruction.type)
-        return arithmetic(instruction, self._quick)
+        return arithmetic(instruction, self.quick)
 
-    def _single_address(self, number: int) -> str:
-        return f"worker.address({number})" if self._operands[number].level == UNIFORM else f"{self.name(number)}_row"
+    def store_one(self, store: Store, condition: str) -> str:
+        number = store.operand
+        arguments = f"{store.values[0].name}, {self.address(number)}, {condition} && {self.given(number)}"
+        return f"okl_store_one<{self.dtype(number)}>({arguments});"
 
-    def _loaded(self, number: int, lane: int) -> str:
-        operand = self._operands[number]
-        if operand.level != ELEMENT:
-            return f"okl_load_one<{self._dtype(number)}>({self._single_address(number)}, {self._given(number)})"
-        if self._general:
-            return f"{self.name(number)}[slot][{lane}][0]"
-        return f"{self.name(number)}[slot][0][{self._element(number, lane)}]"
+
+class Step:
+    """A thread's work in one chunk: either its slots, or the one column that it has of the row's edges."""
+
+    def __init__(self, code: KernelCode, is_edge: bool) -> None:
+        self._code = code
+        self.is_edge = is_edge
+        self._prefix = "edge_" if is_edge else ""
+        self.pack, self.slots = (1, 1) if is_edge else (code.pack, code.slots)
+        self.left = f"{self._prefix}left"
+
+    def _name(self, number: int) -> str:
+        return self._prefix + self._code.name(number)
+
+    def _count(self, number: int) -> int:
+        """The elements in one access."""
+        return 1 if self._code.general else self.pack * self._code.operands[number].lanes
+
+    def _stride(self, number: int) -> str:
+        return f"worker.column_stride({number})" if self._code.general else str(self._code.column_bytes(number))
+
+    def _accesses(self, number: int, first: str = "") -> list[str]:
+        """The addresses for a slot: of its pack, or of each lane."""
+        first = first or f"{self._name(number)}_at + offset * {self._stride(number)}"
+        lanes = self._code.operands[number].lanes if self._code.general else 1
+        return [first, f"{first} + worker.lane_stride({number})"][:lanes]
+
+    def addresses(self, sweep: Sweep) -> list[str]:
+        stored = [store.operand for store in sweep.stores]
+        return [
+            f"const int64_t {self._name(n)}_at = {self._code.address(n)} + (int64_t){self._prefix}column * {self._stride(n)};"
+            for n in sorted({*sweep.loads, *sweep.reloads, *sweep.early_loads, *sweep.late_loads, *stored})
+        ]
+
+    def packs(self, numbers: Iterable[int]) -> list[str]:
+        return [
+            f"okl_pack<{self._code.dtype(n)}, {self._count(n)}> {self._name(n)}[{self.slots}][{len(self._accesses(n))}];"
+            for n in numbers
+        ]
+
+    def loads(self, numbers: Iterable[int], condition: str = "") -> list[str]:
+        return [
+            f"{self._name(n)}[slot][{lane}].load({at}, {condition}(offset < {self.left}) & ({self._code.given(n)}));"
+            for n in numbers
+            for lane, at in enumerate(self._accesses(n))
+        ]
+
+    def prefetches(self, numbers: Iterable[int]) -> list[str]:
+        return [
+            f"okl_prefetch({self._accesses(n)[0]} + worker.row_step() * worker.strides(0)[{n}], "
+            f"has_next & (offset < left) & ({self._code.given(n)}));"
+            for n in numbers
+            if not self._code.general and not self.is_edge
+        ]
+
+    def define(self, instructions: Iterable[Instruction]) -> list[str]:
+        return [f"const {self._code.type(each)} {each.name} = {self._expression(each)};" for each in instructions]
+
+    def _expression(self, instruction: Instruction) -> str:
+        if instruction.op == "column":
+            return f"(int32_t)(worker.first_column + {self._prefix}column + offset + n)"
+        if instruction.op != "load":
+            return self._code.expression(instruction)
+        number, lane = instruction.attribute
+        place = f"[{lane}][0]" if self._code.general else f"[0][{self._element(number, lane)}]"
+        return f"{self._name(number)}[slot]{place}"
 
     def _element(self, number: int, lane: int) -> str:
-        return "n" if self._operands[number].lanes == 1 else f"2 * n + {lane}"
+        return "n" if self._code.operands[number].lanes == 1 else f"2 * n + {lane}"
 
     def results(self, stores: Iterable[Store]) -> list[str]:
-        return [f"{TYPES[values[0].type]} {self.name(number)}_new[{self.count(number)}];" for number, values in stores]
+        return [f"{self._code.type(each[0])} {self._name(n)}_new[{self.pack * len(each)}];" for n, each in stores]
 
     def set_results(self, stores: Iterable[Store]) -> list[str]:
         return [
-            f"{self.name(number)}_new[{self._element(number, lane)}] = {value.name};"
+            f"{self._name(number)}_new[{self._element(number, lane)}] = {value.name};"
             for number, values in stores
             for lane, value in enumerate(values)
         ]
 
     def store(self, store: Store) -> list[str]:
-        number = store.operand
-        name, count = self.name(number), self._piece_count(number)
-        lines = []
-        for piece, (address, terms) in enumerate(zip(self._pieces(number), self._pieces(number, 4), strict=True)):
-            new = f"{name}_new" + f" + {piece}" * piece
-            plain = f"okl_store<{self._dtype(number)}, {count}>({new}, {address}, {self._given(number)});"
-            if number not in self.summed:
-                lines.append(plain)
-                continue
-            sums = f"{name}_sums[slot]" + f" + {piece}" * piece
-            lines += [
-                f"if (worker.mode({number}) == OKL_IN_PLACE) {plain}",
-                f"else worker.add_terms<{count}>({number}, {new}, {sums}, {terms}, streams, first_row);",
-            ]
-        return lines
-
-    def store_one(self, store: Store, condition: str) -> str:
-        number = store.operand
-        arguments = f"{store.values[0].name}, {self._single_address(number)}, {condition} && {self._given(number)}"
-        return f"okl_store_one<{self._dtype(number)}>({arguments});"
+        code, number = self._code, store.operand
+        name, count = self._name(number), self._count(number)
+        new = [f"{name}_new", f"{name}_new + 1"]
+        plain = [
+            f"okl_store<{code.dtype(number)}, {count}>({values}, {at}, {code.given(number)});"
+            for values, at in zip(new, self._accesses(number), strict=False)
+        ]
+        if number not in code.summed or self.is_edge:
+            return plain
+        first_term = f"{code.address(number)} + (column + offset) * worker.column_stride({number})"
+        terms = [
+            f"worker.store_terms<{count}>({number}, {values}, {at}, first_row);"
+            for values, at in zip(new, self._accesses(number, first_term), strict=False)
+        ]
+        total = self.pack * len(store.values)
+        return [
+            f"if (worker.mode({number}) == OKL_EACH_WORKER && !streams) {{",
+            f"    OKL_UNROLL for (int n = 0; n < {total}; n++) {name}_sums[slot][n] += {name}_new[n];",
+            f"}} else if (worker.mode({number}) == OKL_IN_PLACE) {{",
+            *(f"    {line}" for line in plain),
+            "} else {",
+            *(f"    {line}" for line in terms),
+            "}",
+        ]
