@@ -135,6 +135,9 @@ class CPUOpBuilder(OpBuilder):
     def _rank(self, target: str) -> int | None:
         return super()._rank(target) if self._requested_target or targets.is_chosen() else targets.rank(target)
 
+    def _host_machine(self) -> tuple[str, tuple[str, ...]]:
+        return targets.TIERS[self.target].machine, targets.TIERS[self.target].flags
+
     def _render(self, source: LibrarySource) -> dict[str, str]:
         from .source import units
 

@@ -37,12 +37,14 @@ __all__ = [
     "OpNotImplementedError",
     "OpkilnError",
     "SettingError",
+    "SourceBuilder",
     "TraceError",
     "UnknownNameError",
     "__version__",
     "check",
     "composite",
     "get_builder",
+    "load_sources",
     "op",
     "patch",
 ]
@@ -53,13 +55,16 @@ _LAZY_NAMES = {
     "get_builder": "_builder",
     "check": "_check",
     "patch": "_patch",
+    "SourceBuilder": "_sources.builder",
+    "load_sources": "_sources.builder",
 }
-_LAZY_MODULES = ("backend", "builders", "deepspeed", "nn", "ops", "optim")
+_LAZY_MODULES = ("backend", "builders", "cpp_extension", "deepspeed", "nn", "ops", "optim")
 
 if _TYPE_CHECKING:
     from opkiln._builder import NotImplementedBuilder, OpBuilder, get_builder
     from opkiln._check import check
     from opkiln._patch import patch
+    from opkiln._sources.builder import SourceBuilder, load_sources
 else:
 
     def __getattr__(name: str) -> object:

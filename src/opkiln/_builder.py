@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -179,6 +180,10 @@ class OpBuilder(ABC):
     def _support_recipes(self) -> list[Recipe]:
         """The libraries that a wheel must hold beside the ops' own."""
         return []
+
+    def _host_machine(self) -> tuple[str, Sequence[str]]:
+        """The architecture that hand-written C and C++ are compiled for, and the flags that choose its extensions."""
+        return os.uname().machine, ()
 
     def _target_is_known(self) -> bool:
         """Whether `target` opens no device."""

@@ -13,6 +13,7 @@ from opkiln._build.plan import BuildPlan, Recipe, file_digest, key_of
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+PARTS = "parts"  # the folder of objects and precompiled headers, laid out like that of entries
 _ABANDONED_AFTER = 3600  # seconds; no build of ours takes this long
 
 
@@ -67,6 +68,19 @@ def find(op_key: str, build_key: str | None) -> Entry | None:
     return None
 
 
+def find_for(recipe: Recipe, build_key: str | None) -> Entry | None:
+    """Like `find`. Hand-written sources have an entry for each state of their headers."""
+    if recipe.is_current is None:
+        return find(recipe.op_key, build_key)
+    for root in folders.readable_roots():
+        found = sorted(_children(root / "entries" / recipe.op_key), key=last_used, reverse=True)
+        for entry in filter(None, map(read, (each for each in found if each.name.startswith(build_key or "")))):
+            manifest = entry.manifest
+            if manifest["op_key"] == recipe.op_key and recipe.is_current(manifest["exports"], bool(build_key)):
+                return entry
+    return None
+
+
 def mark_used(entry: Entry) -> None:
     with contextlib.suppress(OSError):
         os.utime(entry.folder)
@@ -87,7 +101,8 @@ def publish(built: Path, recipe: Recipe, build_key: str, plan: BuildPlan) -> Ent
     }
     text = json.dumps({**manifest, "checksum": checksum(manifest)})
     (built / MANIFEST).write_text(text)
-    place = folders.writable_root() / "entries" / recipe.op_key / build_key
+    headers = f"-{key_of(json.dumps(plan.exports))}" if recipe.is_current else ""
+    place = folders.writable_root() / "entries" / recipe.op_key / (build_key + headers)
     for attempts_left in (2, 1, 0):
         try:
             place.parent.mkdir(parents=True, exist_ok=True)
@@ -127,6 +142,12 @@ def prune(unused_seconds: float) -> int:
                 removed += 1
         with contextlib.suppress(OSError):
             op_folder.rmdir()
+    for key_folder in _children(root / PARTS):
+        for folder in _children(key_folder):
+            if unused_seconds <= 0 or now - last_used(folder) > unused_seconds:
+                folders.discard(folder)
+        with contextlib.suppress(OSError):
+            key_folder.rmdir()
     abandoned = [each for each in _children(root / "building") if now - last_used(each) > _ABANDONED_AFTER]
     abandoned += [each for each in _children(root / "locks") if now - last_used(each) > _ABANDONED_AFTER]
     abandoned += [root / "zig"] * (unused_seconds <= 0 or now - last_used(root / "zig" / "o") > unused_seconds)

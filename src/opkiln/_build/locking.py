@@ -22,17 +22,18 @@ _HEARTBEAT = 0.5
 _ANNOUNCE_AFTER = 1.0
 _GIVE_UP_AFTER_SILENCE = 5.0
 _GIVE_UP_AFTER = 120.0  # the holder lives, but its compiler may hang
+_GIVE_UP_ON_LONG_AFTER = 3600.0  # hand-written sources can rightly take many minutes
 
 
 @contextlib.contextmanager
-def exclusive(key: str, title: str, is_done: Callable[[], object]) -> Iterator[None]:
+def exclusive(key: str, title: str, is_done: Callable[[], object], is_long: bool = False) -> Iterator[None]:
     """Enter once the lock is held, or the work `is_done`, or waiting is pointless."""
     folder = folders.writable_root() / "locks"
     note = folder / f"{key}.holder"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(folder / f"{key}.lock")
-        held = _wait(lock, note, title, is_done)
+        held = _wait(lock, note, title, is_done, is_long)
     except (OSError, NotImplementedError):  # a file system without working locks
         held = False
     if not held:
@@ -57,9 +58,10 @@ def _beat(note: Path, finished: threading.Event) -> None:
             return
 
 
-def _wait(lock: filelock.BaseFileLock, note: Path, title: str, is_done: Callable[[], object]) -> bool:
+def _wait(lock: filelock.BaseFileLock, note: Path, title: str, is_done: Callable[[], object], is_long: bool) -> bool:
     started = changed = time.monotonic()
     seen, announced = "", False
+    patience = _GIVE_UP_ON_LONG_AFTER if is_long else _GIVE_UP_AFTER
     while True:
         with contextlib.suppress(filelock.Timeout):
             lock.acquire(timeout=0)
@@ -71,10 +73,10 @@ def _wait(lock: filelock.BaseFileLock, note: Path, title: str, is_done: Callable
             if (text := note.read_text()) and text != seen:
                 seen, changed = text, now
         holder = seen.partition("\n")[0] or "another process"
-        if now - changed > _GIVE_UP_AFTER_SILENCE or now - started > _GIVE_UP_AFTER:
+        if now - changed > _GIVE_UP_AFTER_SILENCE or now - started > patience:
             _settings.announce(f"{holder} seems stuck on {title}; going ahead without it.")
             return False
         if now - started > _ANNOUNCE_AFTER and not announced:
             _settings.announce(f"waiting for {holder}, which is building {title}.")
             announced = True
-        time.sleep(_POLL)
+        time.sleep(_HEARTBEAT if is_long and announced else _POLL)

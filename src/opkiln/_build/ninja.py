@@ -41,11 +41,11 @@ def executable() -> str:
     raise CannotBuildError("ninja was not found. Install it with `pip install ninja`.")
 
 
-def jobs() -> int:
+def jobs(job_bytes: int = 0) -> int:
     if chosen := _settings.max_jobs():
         return chosen
     # One more than the cores, or on two of them a library's third file would compile alone at the end.
-    return max(1, int(min(_machine.usable_cores() + 1, _machine.free_memory() / _JOB_BYTES)))
+    return max(1, int(min(_machine.usable_cores() + 1, _machine.free_memory() / (job_bytes or _JOB_BYTES))))
 
 
 def script(plan: BuildPlan) -> str:
@@ -69,7 +69,7 @@ def run(plan: BuildPlan, folder: Path, hear: Callable[[str], None] = lambda line
     scratch = folder / "scratch"
     scratch.mkdir()
     process = subprocess.Popen(
-        [executable(), "-j", str(jobs())],
+        [executable(), "-j", str(jobs(plan.job_bytes))],
         cwd=folder,
         env={**_settings.tool_environment(plan.tool_folder, scratch), **plan.environment, "NINJA_STATUS": "[%f/%t] "},
         stdin=subprocess.DEVNULL,
@@ -87,6 +87,8 @@ def run(plan: BuildPlan, folder: Path, hear: Callable[[str], None] = lambda line
         process.communicate()
         raise
     shutil.rmtree(scratch, ignore_errors=True)
+    if plan.collect:
+        plan.collect(folder, output)
     for name in [step.output for step in plan.steps[:-1]] + [".ninja_log", ".ninja_deps"]:
         (folder / name).unlink(missing_ok=True)
     if process.returncode < 0:

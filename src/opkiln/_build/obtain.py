@@ -1,13 +1,17 @@
 """From a recipe to a library: a prebuilt one, else a cached one, else a new build."""
 
 import contextlib
+import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from opkiln import _settings
 from opkiln._build import cache, folders, prebuilt, trials
 from opkiln._build.plan import Recipe
 from opkiln._errors import BuildError, CannotBuildError, SettingError
+
+_LONG_SILENCE = 20  # seconds
 
 
 def look_up(recipe: Recipe) -> cache.Entry | str:
@@ -24,12 +28,12 @@ def look_up(recipe: Recipe) -> cache.Entry | str:
             )
         build_key = recipe.build_key()
     except (BuildError, SettingError) as error:
-        if entry := cache.find(recipe.op_key, None):
+        if entry := cache.find_for(recipe, None):
             return entry
         if refused := prebuilt.refusals(recipe):
             error.args = (f"{error} The prebuilt {refused[0]}",)
         raise
-    if entry := cache.find(recipe.op_key, build_key):
+    if entry := cache.find_for(recipe, build_key):
         return entry
     from opkiln._build import ninja
 
@@ -51,10 +55,10 @@ def obtain(recipe: Recipe, verbose: bool = False) -> cache.Entry:
     from opkiln._build import locking
 
     def published() -> cache.Entry | None:
-        return cache.find(recipe.op_key, found)
+        return cache.find_for(recipe, found)
 
     try:
-        with locking.exclusive(recipe.op_key, recipe.title, published):
+        with locking.exclusive(recipe.op_key, recipe.title, published, is_long=bool(recipe.is_current)):
             return published() or _build(recipe, found, verbose)
     except OSError as error:
         raise BuildError(f"{recipe.title} could not be built: {error}. {space_advice()}") from error
@@ -62,6 +66,22 @@ def obtain(recipe: Recipe, verbose: bool = False) -> cache.Entry:
 
 def space_advice() -> str:
     return f"Check the space and permissions of {folders.writable_root()}, or set OPKILN_CACHE_DIR."
+
+
+def _progress(recipe: Recipe, verbose: bool) -> Callable[[str], None]:
+    """Passes on how far a long build has got; with `verbose`, all that its compilers say."""
+    told = time.monotonic()
+
+    def hear(line: str) -> None:
+        nonlocal told
+        step = re.match(r"\[(\d+)/(\d+)\]", line)
+        if verbose and not step:
+            _settings.announce(line.rstrip())
+        elif step and step[1] != step[2] and time.monotonic() - told > _LONG_SILENCE:
+            _settings.announce(f"building {recipe.title}: {step[1]} of {step[2]} steps are done")
+            told = time.monotonic()
+
+    return hear if recipe.is_current else lambda line: None
 
 
 def _build(recipe: Recipe, build_key: str, verbose: bool) -> cache.Entry:
@@ -72,7 +92,7 @@ def _build(recipe: Recipe, build_key: str, verbose: bool) -> cache.Entry:
     with folders.private_folder() as folder:
         if verbose:
             _settings.announce("\n  ".join([f"building {recipe.title}", *(" ".join(s.command) for s in plan.steps)]))
-        succeeded, output = ninja.run(plan, folder)
+        succeeded, output = ninja.run(plan, folder, _progress(recipe, verbose))
         if not succeeded:
             (folder / plan.steps[-1].output).unlink(missing_ok=True)
             raise failure(recipe, folder, output)

@@ -20,6 +20,9 @@ class BuildPlan(NamedTuple):
     exports: dict[str, Any]  # how to call it; stored in the manifest
     tool_folder: Path
     environment: Mapping[str, str] = {}  # for the commands, beside the usual
+    # Gets the folder and all that was printed, whether or not the commands worked. It may add to `exports`.
+    collect: Callable[[Path, str], None] | None = None
+    job_bytes: int = 0  # the memory that one command may need, if that is more than usual
 
 
 class Wanted(NamedTuple):
@@ -45,6 +48,9 @@ class Recipe(NamedTuple):
     plan: Callable[[], BuildPlan]
     quiet: bool = False  # a helper library, whose build is not announced
     wanted: Wanted | None = None  # without it, no wheel is asked
+    # For hand-written sources, whose headers only a build reveals: whether a library with these exports was made
+    # from the headers that are there now. The flag says whether a compiler is at hand, with its own headers.
+    is_current: Callable[[Mapping[str, Any], bool], bool] | None = None
 
     @property
     def title(self) -> str:

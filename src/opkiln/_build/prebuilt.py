@@ -161,6 +161,8 @@ def _examine(wheel: Wheel, packed: Packed, recipe: Recipe, wanted: Wanted) -> En
                 return f"is unsuitable: it lacks the variant ({variant}). Build a wheel that has it"
             if interface["variants"][variant] != digest:
                 return "is stale: the op's definition has changed since. Build the wheel again"
+        if recipe.is_current and not recipe.is_current(interface["exports"], False):
+            return "is stale: a header has changed since. Build the wheel again"
         if file_digest(wheel.folder / packed.library) != packed.library_digest:
             raise ValueError(f"{packed.library} does not match its digest")
         manifest = {**packed._asdict(), "name": packed.op, "op_key": recipe.op_key, "exports": interface["exports"]}

@@ -5,12 +5,16 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from opkiln import _registry
 from opkiln._dtypes import KERNEL_FLOATS
 from opkiln._errors import OpkilnError, UnknownNameError
 from opkiln._op import OpLike
 from opkiln._version import VERSION
+
+if TYPE_CHECKING:
+    from opkiln._sources.builder import SourceBuilder
 
 _OP_HELP = "a catalogue name, such as rms_norm, or module:function"
 _TARGET_HELP = (
@@ -19,6 +23,13 @@ _TARGET_HELP = (
 
 
 def find_op(name: str) -> OpLike:
+    op = find_buildable(name)
+    if not isinstance(op, OpLike):
+        raise UnknownNameError(f"{name} is a SourceBuilder, and this command needs an op's definition.")
+    return op
+
+
+def find_buildable(name: str) -> "OpLike | SourceBuilder":
     module, colon, attribute = name.partition(":")
     if not colon:
         op = _registry.catalogue_op(name)
@@ -31,9 +42,13 @@ def find_op(name: str) -> OpLike:
             if isinstance(error, OpkilnError):
                 raise
             raise UnknownNameError(f"{name} cannot be imported: {error}. An op is {_OP_HELP}.") from None
-    if not isinstance(op, OpLike):
-        raise UnknownNameError(f"{name} is not an op. Decorate the function with @opkiln.op.")
-    return op
+    if isinstance(op, OpLike):
+        return op
+    from opkiln._sources.builder import as_builder
+
+    if (builder := as_builder(op)) is None:
+        raise UnknownNameError(f"{name} is not an op. Decorate the function with @opkiln.op, or name a SourceBuilder.")
+    return builder
 
 
 def _shape(text: str) -> tuple[int, int]:

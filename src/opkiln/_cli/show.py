@@ -4,11 +4,15 @@ from argparse import Namespace
 from pathlib import PurePath
 
 from opkiln._builder import get_builder
-from opkiln._cli import find_op
+from opkiln._cli import find_buildable
+from opkiln._op import OpLike
 
 
 def run(options: Namespace) -> None:
-    files = get_builder(find_op(options.op), options.backend, options.target).render()
+    found = find_buildable(options.op)
+    files = (
+        get_builder(found, options.backend, options.target).render() if isinstance(found, OpLike) else found.render()
+    )
     for name, text in files.items():
-        if options.all or PurePath(name).name.startswith("kernels"):
+        if options.all or not isinstance(found, OpLike) or PurePath(name).name.startswith("kernels"):
             print(f"/* ======== {name} ======== */\n{text}")

@@ -1,0 +1,232 @@
+"""`SourceBuilder` and `load_sources`."""
+
+from __future__ import annotations
+
+import copy
+import json
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from opkiln import _registry, _settings
+from opkiln._build import cache, prebuilt
+from opkiln._build.obtain import look_up, obtain
+from opkiln._build.plan import Recipe
+from opkiln._builder import OpBuilder
+from opkiln._errors import ArgumentError, BuildError, CannotBuildError, OpkilnError
+from opkiln._op import Composite
+from opkiln._sources import loading, project
+from opkiln._sources.project import Location, Project, Request, listed
+from opkiln._sources.recipe import recipe_for
+from opkiln._sources.tools import Tools
+from opkiln._sources.units import History, TryAgain, compile_command, object_name
+
+_MOST_ATTEMPTS = 4
+_FOR_ANY_COMPILER = ("-D", "-U", "-I", "-O", "-g", "-std=", "-isystem", "-include")
+
+
+class SourceBuilder:
+    """Builds and loads hand-written sources. Give them to the constructor, or subclass it and override the hooks.
+
+    A hook's relative paths start at the folder of the file that defines the subclass.
+    """
+
+    NAME: ClassVar[str | None] = None
+
+    def __init__(
+        self,
+        name: str | None = None,
+        sources: Iterable[Location] | Location = (),
+        *,
+        backend: str | None = None,
+        target: str | None = None,
+        context: Mapping[str, Any] | None = None,
+        include_dirs: Iterable[Location] = (),
+        cflags: Iterable[str] = (),
+        ldflags: Iterable[str] = (),
+    ) -> None:
+        self.name = name or self.NAME or type(self).__name__
+        self.context = dict(context or {})
+        self._base = Path.cwd()
+        self._sources = [self._base / each for each in listed(sources, "the sources")]
+        self._include_dirs = [self._base / each for each in listed(include_dirs, "include_dirs")]
+        self._cflags, self._ldflags = listed(cflags, "cflags"), listed(ldflags, "ldflags")
+        self._requested_backend = backend and _registry.backend_name(backend)
+        self._requested_target = target
+        if type(self) is not SourceBuilder and (file := getattr(sys.modules.get(self.__module__), "__file__", None)):
+            self._base = Path(file).absolute().parent
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    # DeepSpeed's hooks.
+
+    def sources(self) -> Iterable[Location]:
+        return list(self._sources)
+
+    def include_paths(self) -> Iterable[Location]:
+        return list(self._include_dirs)
+
+    def cxx_args(self) -> Iterable[str]:
+        """For C and C++ files."""
+        return list(self._cflags)
+
+    def nvcc_args(self) -> Iterable[str]:
+        """For the device's compiler, whichever that is."""
+        return list(self._cflags)
+
+    def extra_ldflags(self) -> Iterable[str]:
+        return list(self._ldflags)
+
+    # What an op's builder has too.
+
+    @property
+    def backend(self) -> str:
+        return self._backend_for(self._project()).backend
+
+    @property
+    def target(self) -> str:
+        return self._backend_for(self._project()).target
+
+    @property
+    def reason(self) -> str | None:
+        """Why the library cannot be built, and how to mend that; None if it can."""
+        try:
+            look_up(self._recipe())
+        except Exception as error:
+            return str(error) if isinstance(error, OpkilnError) else f"{type(error).__name__}: {error}"
+        return None
+
+    def is_compatible(self, verbose: bool = False) -> bool:
+        """Whether `build` has a library to return, or a toolchain that has passed a trial."""
+        reason = self.reason
+        if reason and verbose:
+            _settings.announce(f"{self.name} is not compatible: {reason}")
+        return reason is None
+
+    def render(self) -> dict[str, str]:
+        """The sources by file name, with templates rendered. Needs no compiler."""
+        found = self._project()
+        files = found.sources + found.headers
+        names = [each.name for each in files]
+        return {each.name if names.count(each.name) == 1 else each.path: each.text for each in files}
+
+    def build(self, verbose: bool = False) -> Path:
+        """The library, prebuilt, from the cache or newly built. Needs no device."""
+        return self._obtain(verbose)[1].library
+
+    def load(self, verbose: bool = False) -> Any:
+        """The module, if the sources have a PYBIND11_MODULE; else an object with the extern "C" functions."""
+        while True:
+            found, entry = self._obtain(verbose)
+            backend = self._backend_for(found)
+            backend._check_runnable()
+            try:
+                return loading.loaded(found, entry, backend.device_type)
+            except OSError as error:
+                if entry.wheel:
+                    prebuilt.pass_over(entry, str(error))
+                elif cache.read(entry.folder):  # otherwise it was pruned just now, and can be built again
+                    raise loading.refusal(self.name, error) from error
+
+    def compile_commands(self, folder: Location = ".") -> Path:
+        """Write compile_commands.json in the folder, and return its path. Rendered sources go in a folder beside it."""
+        found = self._project()
+        tools = Tools(found, self._backend_for(found))
+        file = Path(folder).absolute() / "compile_commands.json"
+        directory = file.parent / f"{self.name}-rendered" if found.written else file.parent
+        directory.mkdir(parents=True, exist_ok=True)
+        for name, text in found.written.items():
+            (directory / name).write_text(text, encoding="utf-8", errors="surrogateescape")
+        commands = [
+            {
+                "directory": str(directory),
+                "file": str(directory / source.path),
+                "arguments": compile_command(found, source, tools.compiler(language), object_name(number)),
+            }
+            for number, (source, language) in enumerate(zip(found.sources, tools.languages, strict=True))
+        ]
+        file.write_text(json.dumps(commands, indent=2) + "\n")
+        return file
+
+    def _request(self) -> Request:
+        hooks = self.include_paths(), self.cxx_args(), self.nvcc_args(), self.extra_ldflags()
+        return Request(self.name, self.sources(), self._base, self.context, *hooks)
+
+    def _project(self) -> Project:
+        found = project.read(self._request())
+        if self._cflags and (found.backend or self._requested_backend not in (None, "cpu")):
+            # The one list of flags is then meant for the device's compiler, whose own options the host's lacks.
+            host = [
+                each
+                for each in found.host_flags
+                if each not in found.device_flags or each.option.startswith(_FOR_ANY_COMPILER)
+            ]
+            return found._replace(host_flags=[each for each in host if not each.option.startswith("-gencode")])
+        return found
+
+    def _backend_for(self, found: Project) -> OpBuilder:
+        """The backend's builder, for its targets and toolchains. It has no op of its own to build."""
+        name = self._requested_backend or found.backend or "cpu"
+        if (builder_class := _registry.load(_registry.BACKENDS, name)) is None:
+            raise CannotBuildError(f"{self.name} needs the {name} backend, which is not installed.")
+        # As in torch, an extension is compiled for any CPU of its kind unless its own flags say otherwise.
+        target = "baseline" if name == "cpu" and found.kind != "plain" else self._requested_target
+        builder: OpBuilder = builder_class(Composite(load_sources, ()), target)
+        return builder
+
+    def _retargeted(self, backend: str | None, target: str | None) -> SourceBuilder:
+        other = copy.copy(self)
+        other._requested_backend = _registry.backend_name(backend) if backend else self._requested_backend
+        other._requested_target = target or self._requested_target
+        return other
+
+    def _recipe(self) -> Recipe:
+        found = self._project()
+        return recipe_for(found, self._backend_for(found))
+
+    def _obtain(self, verbose: bool) -> tuple[Project, cache.Entry]:
+        if type(self).is_compatible is not SourceBuilder.is_compatible and not self.is_compatible(verbose):
+            raise CannotBuildError(f"{self.name} cannot be built: {self.reason or 'its own is_compatible says so.'}")
+        history, problem = History(), ""
+        for _ in range(_MOST_ATTEMPTS):
+            if problem:
+                _settings.announce(f"{problem}; building again.")
+            found = self._project()
+            try:
+                return found, obtain(recipe_for(found, self._backend_for(found), history), verbose)
+            except TryAgain as error:
+                problem = str(error)
+        raise BuildError(f"{problem}, and {_MOST_ATTEMPTS} builds in a row were of no use. Try again once it is still.")
+
+
+def as_builder(value: object) -> SourceBuilder | None:
+    """An entry point or a command line may name a builder, or its class."""
+    if isinstance(value, type) and issubclass(value, SourceBuilder):
+        try:
+            return value()
+        except TypeError as error:
+            raise ArgumentError(
+                f"{value.__name__} cannot be made with no arguments: {error}. Name an instance."
+            ) from None
+    return value if isinstance(value, SourceBuilder) else None
+
+
+def load_sources(
+    name: str,
+    sources: Iterable[Location] | Location,
+    *,
+    backend: str | None = None,
+    context: Mapping[str, Any] | None = None,
+    include_dirs: Iterable[Location] = (),
+    cflags: Iterable[str] = (),
+    ldflags: Iterable[str] = (),
+) -> Any:
+    """Build C, C++ or device sources, and return an object whose attributes are their extern "C" functions.
+
+    A source named *.j2 is a Jinja2 template, rendered with `context`. By default the suffixes tell the backend.
+    """
+    return SourceBuilder(
+        name, sources, backend=backend, context=context, include_dirs=include_dirs, cflags=cflags, ldflags=ldflags
+    ).load()

@@ -1,0 +1,219 @@
+"""One build's steps. What an earlier build compiled is reused, and what this one compiles is kept."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from opkiln._build import trials
+from opkiln._build.plan import BuildPlan, Step, key_of
+from opkiln._errors import BuildError
+from opkiln._sources import flags, headers, parts, precompiled, scan
+from opkiln._sources.headers import Places
+from opkiln._sources.project import Project, Source
+from opkiln._sources.tools import Compiler, Tools
+
+_CLOCK_TICK = 0.012  # a file's time may lag the clock by this much
+_TORCH_JOB_BYTES = 2 << 30
+# clang would look for the header's text where it was compiled, and that folder is gone.
+_PRECOMPILING = {"clang": ("-Xclang", "-fmodules-embed-all-files", "-fpch-instantiate-templates")}
+_USING_PRECOMPILED = {"clang": ("-Xclang", "-fno-validate-pch")}
+
+
+class TryAgain(BuildError):
+    """This build's result is of no use, but another's may be."""
+
+
+class History:
+    """What one attempt at a build tells the next."""
+
+    def __init__(self) -> None:
+        self.stamps: dict[str, tuple[int, ...]] = {}
+        self.may_be_lean = True
+
+
+class _Output(NamedTuple):
+    key: str
+    places: Places
+    reused: parts.Part | None
+    source: Source | None = None  # None for a precompiled header
+    precompiled: str | None = None
+
+
+def own_folders(sources: Sequence[Source], chosen: Sequence[flags.Flag]) -> list[Path]:
+    return [folder for folder in (*(each.folder for each in sources), *(each.folder for each in chosen)) if folder]
+
+
+def compile_command(project: Project, source: Source, compiler: Compiler, output: str, *extra: str) -> list[str]:
+    nearby = ["-I."] * bool(project.headers) + [f"-I{source.folder}"] * bool(source.is_written and source.folder)
+    return [*compiler.words([*nearby, *extra], compiler.flags), "-c", source.path, "-o", output]
+
+
+def _overlap(own: Path, other: Path) -> bool:
+    """Whether some path leads to a file from both."""
+    if own.is_dir() and other.is_dir():
+        return any(_overlap(each, other / each.name) for each in own.iterdir())
+    return own.is_file() and other.is_file()
+
+
+def object_name(number: int) -> str:
+    return f"object{number}.o"
+
+
+class Attempt:
+    def __init__(self, project: Project, tools: Tools, places: Places, history: History) -> None:
+        self._project, self._tools, self._places, self._history = project, tools, places, history
+        self._started = time.time_ns()
+        time.sleep(_CLOCK_TICK)
+        self._files = dict(project.written)
+        self._steps: list[Step] = []
+        self._outputs: dict[str, _Output] = {}
+        self._is_lean = False
+        self._exports: dict[str, Any] = {}
+
+    def plan(self) -> BuildPlan:
+        project, tools = self._project, self._tools
+        objects = [object_name(number) for number in range(len(project.sources))]
+        for output, source, language in zip(objects, project.sources, tools.languages, strict=True):
+            self._add_object(output, source, language)
+        library = "program" if project.kind == "program" else "library.so"
+        steps = [*self._steps, Step(library, tuple(objects), tuple(tools.link(objects, library)))]
+        tool_folder = Path(tools.compilers[0].command[0]).parent
+        plan = BuildPlan(self._files, steps, self._exports, tool_folder, tools.environment, collect=self._collect)
+        return plan._replace(job_bytes=_TORCH_JOB_BYTES) if tools.torch else plan
+
+    @property
+    def summary(self) -> str:
+        """What there is to compile, in words."""
+        new = [each for each in self._outputs.values() if not each.reused]
+        files = f"{sum(bool(each.source) for each in new)} of its {len(self._project.sources)} files"
+        return files + (", and torch's header for later builds" if any(not each.source for each in new) else "")
+
+    def _key(self, compiler: Compiler, chosen: Sequence[flags.Flag], *content: object) -> str:
+        torch = self._tools.torch and self._tools.torch.description
+        return key_of(
+            compiler.identity, compiler.defaults, flags.without_paths(chosen), torch, self._tools.native, content
+        )
+
+    def _reuse(self, output: str, part: parts.Part) -> None:
+        self._steps.append(Step(output, (), ("ln", "-s", str(part.file), output)))
+
+    def _add_object(self, output: str, source: Source, language: str) -> None:
+        project, compiler = self._project, self._tools.compiler(language)
+        places = Places(own_folders([source], compiler.flags), compiler.system_dirs)
+        rendered = [(each.name, each.text) for each in project.headers]
+        key = self._key(compiler, compiler.flags, source.name, source.text, source.is_written, rendered)
+        if part := parts.find(key, places):
+            self._outputs[output] = _Output(key, places, part, source)
+            return self._reuse(output, part)
+        folder = self._add_precompiled(source, compiler) if language == "c++" else None
+        gch = folder and f"{folder}/torch.h.gch"
+        using = ("-isystem", folder, "-include", f"{folder}/torch.h") if folder else ()
+        extra = (*using, *_USING_PRECOMPILED.get(compiler.family, ())) if folder else ()
+        command = compile_command(project, source, compiler, output, *extra, "-MD", "-MF", f"{output}.d")
+        self._outputs[output] = _Output(key, places, None, source, gch)
+        self._steps.append(Step(output, (gch,) if gch else (), (*compiler.launcher, *command)))
+
+    def _add_precompiled(self, source: Source, compiler: Compiler) -> str | None:
+        """The folder of the header that the source can start from, if there is one."""
+        torch = self._tools.torch
+        if torch is None or compiler.launcher or self._project.headers:  # no launcher caches or ships such a compile
+            return None
+        header = precompiled.header_for(source, compiler.flags, torch, self._history.may_be_lean)
+        if header is None or self._hides_a_system_header(compiler):
+            return None
+        files = header.files(torch)
+        paths = compiler.family == "clang" and list(map(str, compiler.extra_dirs.values()))  # it stores them
+        key = self._key(compiler, header.flags, sorted(files.items()), paths)
+        folder = f"precompiled-{key[:8]}"
+        output = f"{folder}/torch.h.gch"
+        self._is_lean |= header.is_lean
+        if output not in self._outputs:
+            self._files |= {f"{folder}/{name}": text for name, text in files.items()}
+            places = Places([], compiler.system_dirs)
+            self._outputs[output] = _Output(key, places, part := parts.find(key, places))
+            if part:
+                self._reuse(output, part)
+            else:
+                words = compiler.words(["-isystem", folder], header.flags)
+                words += [*_PRECOMPILING.get(compiler.family, ()), "-MD", "-MF", f"{output}.d"]
+                self._steps.append(Step(output, (), (*words, "-x", "c++-header", f"{folder}/torch.h", "-o", output)))
+        return folder
+
+    @staticmethod
+    def _hides_a_system_header(compiler: Compiler) -> bool:
+        """A shared header is compiled without the user's folders, so they must not matter to it."""
+        system = set(compiler.system_dirs.values())
+        searched = [flag.path for flag in compiler.flags if flag.path and flag.path not in system]
+        return any(_overlap(own, folder) for own in searched for folder in system)
+
+    def _collect(self, folder: Path, printed: str) -> None:
+        log = folder / ".ninja_log"
+        finished = {line.split("\t")[3] for line in log.read_text().splitlines()[1:]} if log.exists() else set()
+        read: dict[str, list[str]] = {}
+        probed: list[str] = []
+        new = []
+        for output, each in self._outputs.items():
+            if each.reused:
+                read[output] = each.places.files(each.reused.headers)
+                probed += each.reused.headers["probed"]
+            elif output in finished and (folder / output).exists():
+                read[output] = self._reported(folder / f"{output}.d", each) + read.get(each.precompiled or "", [])
+                new.append((output, each.key, each.places.record(read[output], names := self._probed(each))))
+                probed += names
+        record = self._places.record((file for files in read.values() for file in files), probed)
+        self._check_unchanged(self._places.watched(record))
+        for output, key, its_record in new:
+            parts.keep(key, folder / output, its_record)
+        if not finished & {"program", "library.so"}:
+            self._consider_another_try(printed)
+        self._exports["headers"] = record
+
+    def _reported(self, depfile: Path, output: _Output) -> list[str]:
+        source = output.source
+        if not depfile.exists():  # a vendor's compiler may ignore -MD
+            found = scan.own_headers(source.text, source.folder, output.places.own) if source else ()
+            return [str(path) for path, _ in found]
+        files = headers.reported(depfile)
+        depfile.unlink()
+        # The compiler may have followed the link to a precompiled header, or spelt out the build folder.
+        ours = (f"{depfile.parent}/", *(str(each.reused.file) for each in self._outputs.values() if each.reused))
+        return [file for file in files if not file.startswith(ours) and not (source and file == source.path)]
+
+    @staticmethod
+    def _probed(output: _Output) -> list[str]:
+        if (source := output.source) is None:
+            return []
+        texts = [source.text, *(text for _, text in scan.own_headers(source.text, source.folder, output.places.own))]
+        return [name for text in texts for name in scan.probed_names(text)]
+
+    def _check_unchanged(self, files: list[str]) -> None:
+        """The keys and digests must be of the text that the compiler saw."""
+        on_disk = [each for each in self._project.sources if not each.is_written]
+        earlier, edited = self._history.stamps, []
+        for file in [*files, *(each.path for each in on_disk)]:
+            try:
+                [stamp] = trials.stamps([file])
+            except OSError:
+                edited.append(file)
+                continue
+            # A file server's clock may be ahead. A file that is as the last attempt left it has not been edited.
+            if stamp[2] > self._started and earlier.get(file) != stamp:
+                edited.append(file)
+                earlier[file] = stamp
+        with contextlib.suppress(OSError):
+            edited += [each.path for each in on_disk if scan.read(Path(each.path)) != each.text]
+        if edited:
+            raise TryAgain(f"{edited[0]} changed while {self._project.name} was being built")
+
+    def _consider_another_try(self, printed: str) -> None:
+        for each in self._outputs.values():
+            if each.reused and not each.reused.file.exists():
+                raise TryAgain(f"the cache was cleared while {self._project.name} was being built")
+            if each.reused and not each.source and ("PCH" in printed or "internal compiler error" in printed):
+                parts.discard(each.reused)
+                raise TryAgain("the precompiled torch header is damaged")
+        if self._is_lean and precompiled.MISSES_TRAINING.search(printed):
+            self._history.may_be_lean = False
+            raise TryAgain(f"{self._project.name} needs all of torch's headers")
