@@ -91,7 +91,7 @@ struct okl_item {
         for (int32_t n = 0; n < operands; n++, to++) {
             const int32_t how = mode(n);
             to[OKL_COLUMN_STRIDE * operands] = how ? 4 * routine.operands[n].lanes : view(n).column_stride;
-            to[OKL_LANE_STRIDE_AND_MODE * operands] = (how ? 4 : view(n).lane_stride) * 4 + how;
+            to[OKL_LANE_STRIDE_AND_MODE * operands] = (how ? 4 : view(n).lane_stride) * 64 + routine.operands[n].dtype * 4 + how;
             int64_t dense = term_row_bytes(n);
             for (int64_t axis = rank; axis--; dense *= sizes[axis])
                 to[(OKL_STRIDES + axis) * operands] = how == OKL_EVERY_ROW ? dense : strides(n)[axis];

@@ -33,7 +33,8 @@ enum { /* a form */
     OKL_SIZES        /* of the leading axes, and then the views: each word of a view, for all the operands */
 };
 
-enum { OKL_COLUMN_STRIDE, OKL_LANE_STRIDE_AND_MODE, OKL_STRIDES }; /* a view, in bytes */
+/* A view, in bytes. Its second word is 64 * the lane stride + 4 * the dtype + the mode. */
+enum { OKL_COLUMN_STRIDE, OKL_LANE_STRIDE_AND_MODE, OKL_STRIDES };
 
 /* The gradient of a broadcast argument is stored as float32 in the workspace, and a last kernel sums it. */
 enum {
@@ -86,7 +87,7 @@ struct okl_job {
         return form_word(OKL_SIZES + rank + word * ((int32_t)launch.words[OKL_RECORD_WORDS] - OKL_ADDRESSES) + operand);
     }
     OKL_DEVICE int64_t column_stride(int32_t operand) const { return view_word(operand, OKL_COLUMN_STRIDE); }
-    OKL_DEVICE int64_t lane_stride(int32_t operand) const { return view_word(operand, OKL_LANE_STRIDE_AND_MODE) >> 2; }
+    OKL_DEVICE int64_t lane_stride(int32_t operand) const { return view_word(operand, OKL_LANE_STRIDE_AND_MODE) >> 6; }
     OKL_DEVICE int32_t mode(int32_t operand) const { return (int32_t)view_word(operand, OKL_LANE_STRIDE_AND_MODE) & 3; }
 
     /* From one row to the next, along the last leading axis. */

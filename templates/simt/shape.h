@@ -111,8 +111,10 @@ __attribute__((noinline)) static okl_cut okl_cut_for(const okl_design &design, c
     return {team | teams << 16 | team_shift << 32, span, okl_pieces(steps, turns), column_workers, kind};
 }
 
-static thread_local const char *okl_last_error;
-static const char *okl_launch_error(okl_context *) { return okl_last_error; }
+#define OKL_INTERNAL __attribute__((visibility("hidden"))) /* for the other files of the same library */
+
+OKL_INTERNAL inline thread_local const char *okl_last_error;
+static inline const char *okl_launch_error(okl_context *) { return okl_last_error; }
 
 template <class Kernel> static void okl_start_kind(okl_context *context, int32_t kind, const okl_launch &launch) {
     const int32_t threads = (kind / OKL_KIND_FLAGS + 1) * OKL_BLOCK_UNIT;

@@ -65,14 +65,12 @@ template <int Threads> struct okl_sum_kernel {
             const int64_t to = (is_last ? words[OKL_SUM_TO] : from) + first_column * (dtype == OKL_FLOAT32 ? 4 : 2) +
                                offset(sum, is_last ? 0 : kept, is_last ? kept : summed,
                                       is_last ? OKL_AXIS_TO_STRIDE : OKL_AXIS_FROM_STRIDE, is_last ? row : part);
-            okl_store_one<OKL_FLOAT32>(total, to, dtype == OKL_FLOAT32);
-            okl_store_one<OKL_FLOAT16>(total, to, dtype == OKL_FLOAT16);
-            okl_store_one<OKL_BFLOAT16>(total, to, dtype == OKL_BFLOAT16);
+            okl_store_one<OKL_ANY_FLOAT>(total, to, true, dtype);
         }
     }
 };
 
-template <int Threads> static void okl_start_sum(okl_context *context, const okl_launch &given) {
+template <int Threads> static void okl_start_sum_kernel(okl_context *context, const okl_launch &given) {
     okl_launch sum = given;
     int64_t *const words = sum.words;
     const bool sums_columns = words[OKL_SUM_COLUMNS];
@@ -99,5 +97,7 @@ template <int Threads> static void okl_start_sum(okl_context *context, const okl
         if (sums_columns) words[OKL_SUM_WIDTH] = tiles, words[OKL_SUM_COLUMN_STRIDE] = 4 * tile;
     }
 }
+
+OKL_INTERNAL void okl_start_sum(okl_context *context, const okl_launch &sum);
 
 #endif

@@ -95,14 +95,40 @@ template <int Dtype, int Count, class T> OKL_DEVICE void okl_store(const T *valu
     pack.store(at, wanted);
 }
 
-template <int Dtype> OKL_DEVICE auto okl_load_one(int64_t at, bool wanted) {
+/* One element of a floating dtype that is known only at run time. With it, variants share their general kernels. */
+enum { OKL_ANY_FLOAT = -1 };
+
+template <> struct okl_pack<OKL_ANY_FLOAT, 1> {
+    uint32_t word = 0;
+    int32_t dtype = OKL_FLOAT32;
+
+    OKL_DEVICE void load(int64_t at, bool wanted, int32_t actual) {
+        dtype = actual;
+        okl_read<4>(&word, at, wanted & (dtype == OKL_FLOAT32));
+        okl_read<2>(&word, at, wanted & (dtype != OKL_FLOAT32));
+    }
+
+    OKL_DEVICE float operator[](int) const {
+        const float half = okl_from_float16((uint16_t)word), other = okl_float(word << (dtype == OKL_FLOAT32 ? 0 : 16));
+        return dtype == OKL_FLOAT16 ? half : other;
+    }
+};
+
+template <int Dtype, int Count> OKL_DEVICE void okl_store(const float *value, int64_t at, bool wanted, int32_t dtype) {
+    const uint32_t whole = okl_bits(*value), half = okl_to_float16(*value, 0), brain = okl_to_bfloat16(*value, 0);
+    const uint32_t narrow = dtype == OKL_FLOAT16 ? half : brain;
+    okl_write<4>(&whole, at, wanted & (dtype == OKL_FLOAT32));
+    okl_write<2>(&narrow, at, wanted & (dtype != OKL_FLOAT32));
+}
+
+template <int Dtype, class... Actual> OKL_DEVICE auto okl_load_one(int64_t at, bool wanted, Actual... dtype) {
     okl_pack<Dtype, 1> pack;
-    pack.load(at, wanted);
+    pack.load(at, wanted, dtype...);
     return pack[0];
 }
 
-template <int Dtype, class T> OKL_DEVICE void okl_store_one(T value, int64_t at, bool wanted) {
-    okl_store<Dtype, 1>(&value, at, wanted);
+template <int Dtype, class T, class... Actual> OKL_DEVICE void okl_store_one(T value, int64_t at, bool wanted, Actual... dtype) {
+    okl_store<Dtype, 1>(&value, at, wanted, dtype...);
 }
 
 #endif

@@ -104,7 +104,8 @@ template <class Row, bool WholeRows, int Operands> struct okl_worker : okl_job {
     OKL_DEVICE int64_t width() const { return record_words[OKL_WIDTH]; }
     OKL_DEVICE int64_t address(int32_t operand) const { return record_words[OKL_ADDRESSES + operand]; }
     OKL_DEVICE int64_t column_stride(int32_t operand) const { return view_words[OKL_COLUMN_STRIDE * Operands + operand]; }
-    OKL_DEVICE int64_t lane_stride(int32_t operand) const { return view_words[OKL_LANE_STRIDE_AND_MODE * Operands + operand] >> 2; }
+    OKL_DEVICE int64_t lane_stride(int32_t operand) const { return view_words[OKL_LANE_STRIDE_AND_MODE * Operands + operand] >> 6; }
+    OKL_DEVICE int32_t dtype(int32_t operand) const { return (int32_t)view_words[OKL_LANE_STRIDE_AND_MODE * Operands + operand] >> 2 & 15; }
     OKL_DEVICE int32_t mode(int32_t operand) const { return (int32_t)view_words[OKL_LANE_STRIDE_AND_MODE * Operands + operand] & 3; }
     OKL_DEVICE const int64_t *strides(int32_t axis) const { return view_words + (OKL_STRIDES + axis) * Operands; }
 
@@ -119,13 +120,13 @@ template <class Row, bool WholeRows, int Operands> struct okl_worker : okl_job {
 
     /* Where this row worker's own terms lie, if it sums the gradient. */
     OKL_DEVICE int64_t own_terms(int32_t operand) const {
-        return mode(operand) == OKL_EACH_WORKER ? row_worker * width() * column_stride(operand) : 0;
+        return (mode(operand) == OKL_EACH_WORKER ? row_worker : 0) * width() * column_stride(operand);
     }
 
     /* Stores a row's share of a summed gradient, where it cannot be kept in registers. */
     template <int Count> OKL_DEVICE void store_terms(int32_t operand, float *values, int64_t at, Row row) const {
         okl_pack<OKL_FLOAT32, Count> earlier;
-        earlier.load(at += own_terms(operand), (mode(operand) == OKL_EACH_WORKER) & (row != first_row()));
+        earlier.load(at, (mode(operand) == OKL_EACH_WORKER) & (row != first_row()));
         OKL_UNROLL for (int n = 0; n < Count; n++) values[n] += earlier[n];
         okl_store<OKL_FLOAT32, Count>(values, at, true);
     }

@@ -29,18 +29,23 @@ class Family(ABC):
 
     folder: ClassVar[str]  # in opkiln.templates, and in this package
 
-    @abstractmethod
-    def _routine(self, export: Export) -> str: ...
+    def _routine(self, export: Export) -> str:
+        """A family supplies this, or else `_pieces`."""
+        raise NotImplementedError
 
     @abstractmethod
     def _prelude(self, source: LibrarySource) -> list[str]:
         """The lines between the chip's header and the routines."""
 
+    def _pieces(self, source: LibrarySource) -> list[str]:
+        """The texts that are shared out among the files."""
+        return [self._routine(export) for export in source.routines]
+
     def _files(self, source: LibrarySource) -> dict[str, str]:
         macros = [("OKL_LAUNCH_WORDS", self.launch_bytes // 8), *self.macros]
         head = [f"#define {name} {value}" for name, value in macros]
         head += [f'#include "{self.header.name}"', *self._prelude(source), ""]
-        shares = templates.shared_evenly([self._routine(export) for export in source.routines], self.units)
+        shares = templates.shared_evenly(self._pieces(source), self.units)
         files = {f"kernels{number}{self.suffix}": "\n".join(head + share) for number, share in enumerate(shares)}
         files |= {"abi.h": templates.text("abi.h"), **templates.headers("device"), **templates.headers(self.folder)}
         return files | {self.header.name: self.header.read_text(encoding="utf-8")}

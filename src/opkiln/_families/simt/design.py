@@ -103,11 +103,7 @@ class Design:
 
     def _general_slots(self, kernel: Kernel) -> int:
         reads = sum(self.routine.operands[number].level == ELEMENT for number in kernel.reads | kernel.writes)
-        return _power_of_two(8 // max(reads, 2))
-
-    def versions(self, kernel: Kernel) -> list[bool]:
-        """Whether each version of a kernel is the general one."""
-        return [False, True] if kernel.loops else [True]
+        return _power_of_two(12 // max(reads, 3))
 
     def sweeps(self, kernel: Kernel) -> list[Sweep]:
         """The CPU keeps costly values for a later pass. Here they are computed again: registers are dearer."""

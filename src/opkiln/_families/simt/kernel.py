@@ -1,6 +1,6 @@
 """Spells one version of one kernel, for templates/simt/routine.j2."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from opkiln._dtypes import SIZES
 from opkiln._families.host import HostCode, dtype_name
@@ -14,12 +14,13 @@ from opkiln._lowering.schedule import Store
 class KernelCode:
     """The vector version moves aligned packs of columns. The general one moves single elements, at any strides."""
 
-    def __init__(self, design: Design, host: HostCode, number: int, stem: str, general: bool) -> None:
+    def __init__(self, design: Design, host: HostCode, number: int, general: bool, varying: Collection[int] = ()) -> None:
+        """The dtypes of the `varying` operands are read from the launch."""
+        self._varying = varying
         self.kernel = kernel = design.routine.kernels[number]
         self.operands = operands = design.routine.operands
         self.general = general
         self.name = host.operand_name
-        self.title = f"{stem}_{'general' if general else 'vector'}{number}"
         self.index = "int64_t" if general else "int32_t"
         self.pack, self.slots = (1, design.general_slots) if general else (design.pack, design.slots)
         self._value_slots = host.slots[number]
@@ -36,6 +37,8 @@ class KernelCode:
         self.guide = None if general else design.guide
         self.steps = [Step(self, is_edge=False), *([] if self.guide is None else [Step(self, is_edge=True)])]
 
+        # Loads first, so that none waits behind arithmetic on another.
+        self.before = sorted(kernel.before, key=lambda each: each.op != "load")
         self.earlier_totals = [each for each in kernel.uniform if each.is_total]
         self.most_folds = max(map(len, [self.earlier_totals, kernel.totals, *(each.row_reductions for each in sweeps)]))
         self.rewrites_row_value = any(store.operand in kernel.reads for store in kernel.stores)
@@ -45,13 +48,18 @@ class KernelCode:
         self.leaders = sorted(self._leaders.values())
 
     def dtype(self, number: int) -> str:
-        return dtype_name(self.operands[number].buffer.dtype)
+        return "OKL_ANY_FLOAT" if number in self._varying else dtype_name(self.operands[number].buffer.dtype)
 
     def column_bytes(self, number: int) -> int:
         return SIZES[self.operands[number].buffer.dtype] * self.operands[number].lanes
 
     def given(self, number: int) -> str:
         return f"worker.address({number}) != 0"
+
+    def last_arguments(self, number: int, *conditions: str) -> str:
+        """Of a load or a store."""
+        wanted = " & ".join(f"({each})" for each in (*conditions, self.given(number)))
+        return wanted + f", worker.dtype({number})" * (number in self._varying)
 
     def address(self, number: int) -> str:
         """Of this block's first column in the current row."""
@@ -77,7 +85,7 @@ class KernelCode:
         match instruction.op:
             case "load":
                 number = instruction.attribute[0]
-                return f"okl_load_one<{self.dtype(number)}>({self.address(number)}, {self.given(number)})"
+                return f"okl_load_one<{self.dtype(number)}>({self.address(number)}, {self.last_arguments(number)})"
             case "splat" if instruction in self._value_slots:
                 word = f"worker.value_{'i64' if instruction.type == 'i64' else 'i32'}({self._value_slots[instruction]})"
                 return f"okl_float({word})" if instruction.type == "f32" else word
@@ -87,7 +95,7 @@ class KernelCode:
 
     def store_one(self, store: Store, condition: str) -> str:
         number = store.operand
-        arguments = f"{store.values[0].name}, {self.address(number)}, {condition} && {self.given(number)}"
+        arguments = f"{store.values[0].name}, {self.address(number)}, {self.last_arguments(number, condition)}"
         return f"okl_store_one<{self.dtype(number)}>({arguments});"
 
 
@@ -109,12 +117,16 @@ class Step:
         return 1 if self._code.general else self.pack * self._code.operands[number].lanes
 
     def _stride(self, number: int) -> str:
-        return f"worker.column_stride({number})" if self._code.general else str(self._code.column_bytes(number))
+        is_variable = self._code.general or number in self._code.summed
+        return f"worker.column_stride({number})" if is_variable else str(self._code.column_bytes(number))
 
-    def _accesses(self, number: int, first: str = "") -> list[str]:
+    def _accesses(self, number: int, as_terms: bool = False) -> list[str]:
         """The addresses for a slot: of its pack, or of each lane."""
-        first = first or f"{self._name(number)}_at + offset * {self._stride(number)}"
-        lanes = self._code.operands[number].lanes if self._code.general else 1
+        code, first = self._code, f"{self._name(number)}_at + offset"
+        lanes = code.operands[number].lanes
+        if not code.general:
+            return [f"{first} * {4 * lanes if as_terms else code.column_bytes(number)}"]
+        first += f" * {self._stride(number)}"
         return [first, f"{first} + worker.lane_stride({number})"][:lanes]
 
     def addresses(self, sweep: Sweep) -> list[str]:
@@ -130,9 +142,10 @@ class Step:
             for n in numbers
         ]
 
-    def loads(self, numbers: Iterable[int], condition: str = "") -> list[str]:
+    def loads(self, numbers: Iterable[int], *conditions: str) -> list[str]:
+        conditions += (f"offset < {self.left}",)
         return [
-            f"{self._name(n)}[slot][{lane}].load({at}, {condition}(offset < {self.left}) & ({self._code.given(n)}));"
+            f"{self._name(n)}[slot][{lane}].load({at}, {self._code.last_arguments(n, *conditions)});"
             for n in numbers
             for lane, at in enumerate(self._accesses(n))
         ]
@@ -175,15 +188,14 @@ class Step:
         name, count = self._name(number), self._count(number)
         new = [f"{name}_new", f"{name}_new + 1"]
         plain = [
-            f"okl_store<{code.dtype(number)}, {count}>({values}, {at}, {code.given(number)});"
+            f"okl_store<{code.dtype(number)}, {count}>({values}, {at}, {code.last_arguments(number)});"
             for values, at in zip(new, self._accesses(number), strict=False)
         ]
         if number not in code.summed or self.is_edge:
             return plain
-        first_term = f"{code.address(number)} + (column + offset) * worker.column_stride({number})"
         terms = [
             f"worker.store_terms<{count}>({number}, {values}, {at}, first_row);"
-            for values, at in zip(new, self._accesses(number, first_term), strict=False)
+            for values, at in zip(new, self._accesses(number, as_terms=True), strict=False)
         ]
         total = self.pack * len(store.values)
         return [

@@ -1,0 +1,75 @@
+"""Renders a library's routines, and the kernels that they share."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from opkiln._build import templates
+from opkiln._build.plan import key_of
+from opkiln._dtypes import KERNEL_FLOATS
+from opkiln._families.host import HostCode
+from opkiln._families.simt.design import Design
+from opkiln._families.simt.kernel import KernelCode
+from opkiln._lowering.c_text import comment, identifier
+from opkiln._lowering.library import Export
+
+_NAME = "@name@"
+_SUM = """void okl_start_sum(okl_context *context, const okl_launch &sum) {
+    okl_start_sum_kernel<OKL_LARGEST_BLOCK>(context, sum);
+}
+"""
+_START = """void {0}_start(okl_context *context, int32_t kind, const okl_launch &launch) {{
+    okl_start_kind<{0}>(context, kind, launch);
+}}
+"""
+
+
+class _Struct(NamedTuple):
+    name: str
+    text: str
+
+
+class _Routine:
+    def __init__(self, export: Export) -> None:
+        self.export = export
+        self.dtypes = [operand.buffer.dtype for operand in export.routine.operands]
+        self.generals: dict[int, str] = {}  # the name of each kernel's general version
+        self.host = HostCode(export.routine)
+        self._design = Design(export.routine, export.weights)
+        self._context = {"routine": export.routine, "design": self._design, "host": self.host}
+
+    def kernel(self, number: int, general: bool, varying: Collection[int] = ()) -> _Struct:
+        code = KernelCode(self._design, self.host, number, general, varying)
+        text = templates.render("simt/kernel.j2", k=code, struct=_NAME, **self._context)
+        # SYCL finds kernels by name across all the libraries of a process, so a name must stand for one text.
+        digest = key_of(text, "" if general else self.export.symbol)[:10]
+        stem = identifier(self.export.title.partition(":")[0])
+        name = f"okl_{stem}_{digest}_{'general' if general else 'vector'}{number}"
+        return _Struct(name, text.replace(_NAME, name))
+
+    def text(self) -> str:
+        symbol, title, routine, _ = self.export
+        kernels = [
+            (self.kernel(number, general=False) if kernel.loops else None, self.generals[number])
+            for number, kernel in enumerate(routine.kernels)
+        ]
+        return templates.render("simt/routine.j2", symbol=symbol, title=comment(title), kernels=kernels, **self._context)
+
+
+def pieces(exports: Sequence[Export]) -> list[str]:
+    """General kernels are rarely run, so those that differ only in floating dtypes are compiled as one."""
+    routines = [_Routine(export) for export in exports]
+    groups: dict[tuple[str, int], list[_Routine]] = {}
+    for routine in routines:
+        floats = [number for number, dtype in enumerate(routine.dtypes) if dtype in KERNEL_FLOATS]
+        for number in range(len(routine.export.routine.kernels)):
+            groups.setdefault((routine.kernel(number, True, floats).name, number), []).append(routine)
+    shared = {}
+    for (_, number), members in groups.items():
+        choices = zip(*(member.dtypes for member in members), strict=True)
+        varying = [n for n, dtypes in enumerate(choices) if len(set(dtypes)) > 1 and dtypes[0] in KERNEL_FLOATS]
+        name, text = members[0].kernel(number, True, varying)
+        shared[name] = f"{text}\n{_START.format(name)}"
+        for member in members:
+            member.generals[number] = name
+    sums = [_SUM] if any(routine.host.has_sums for routine in routines) else []
+    return [*(routine.text() for routine in routines), *shared.values(), *sums]
