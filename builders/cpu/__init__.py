@@ -30,7 +30,13 @@ _FLAGS = (
     "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi",
 )  # fmt: skip
 # The part of -O2 that matters: without it, a tail's call forces a loop's sums out of their registers.
-_FAMILY_FLAGS = {"gcc": ("-fcaller-saves", "-fipa-ra"), "clang": ()}
+_GCC_FLAGS = ("-fcaller-saves", "-fipa-ra")
+# The part of -O1 that finds nothing to do in a kernel, and only adds to the time of a build.
+_IDLE_PASSES = (
+    "tree-pta", "tree-bit-ccp", "tree-loop-ivcanon", "tree-reassoc", "tree-dse", "tree-sra", "ipa-pure-const",
+    "ipa-reference",
+)  # fmt: skip
+_FAMILY_FLAGS = {"gcc": (*_GCC_FLAGS, *(f"-fno-{name}" for name in _IDLE_PASSES)), "clang": ()}
 _HEADERS = ("abi.h", *(f"vector/{name}.h" for name in ("kernel", "driver", "simd", "storage", "maths", "glibc")))
 _KERNEL_FILES = 2
 _LIBRARY = "library.so"
@@ -99,6 +105,7 @@ def _support_recipe(target: str, rank: Callable[[str], int | None]) -> Recipe:
     return Recipe("the support library", "cpu", target, op_key, lambda: _build_key(target), plan, True, wanted)
 
 
+_last_rendered: list[tuple[LibrarySource | None, dict[str, str]]] = [(None, {})]  # a wheel's tiers share their source
 _support: list[Library] = []  # one serves the process
 
 
@@ -141,7 +148,11 @@ class CPUOpBuilder(OpBuilder):
     def _render(self, source: LibrarySource) -> dict[str, str]:
         from .source import units
 
-        return units(source, _KERNEL_FILES) | _files("vector/driver.c", *_HEADERS)
+        rendered, files = _last_rendered[0]
+        if rendered is not source:
+            files = units(source, _KERNEL_FILES) | _files("vector/driver.c", *_HEADERS)
+            _last_rendered[0] = source, files
+        return dict(files)
 
     def _build_key(self) -> str:
         return _build_key(self.target)

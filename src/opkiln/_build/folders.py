@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from opkiln import _settings
-from opkiln._errors import SettingError
+from opkiln._errors import CannotBuildError, SettingError
 
 
 def configured_root() -> Path | None:
@@ -43,7 +43,12 @@ def _private_root(instead_of: Path | None) -> Path:
 
 def writable_root() -> Path:
     root = configured_root()
-    return root if root and _can_hold_libraries(root) else _private_root(root)
+    if root and _can_hold_libraries(root):
+        return root
+    try:
+        return _private_root(root)
+    except OSError:
+        raise CannotBuildError("there is no folder to build in. Set OPKILN_CACHE_DIR to a writable one.") from None
 
 
 def readable_roots() -> Iterator[Path]:
@@ -51,8 +56,9 @@ def readable_roots() -> Iterator[Path]:
     root = configured_root()
     if root:
         yield root
-    if (writable := writable_root()) != root:
-        yield writable
+    with contextlib.suppress(CannotBuildError):
+        if (writable := writable_root()) != root:
+            yield writable
 
 
 def unique_name() -> str:

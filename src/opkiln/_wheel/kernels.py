@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 import time
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,7 @@ from opkiln._build.cache import checksum
 from opkiln._errors import BuildError
 from opkiln._graph.buffers import ABI_VERSION
 from opkiln._op import OpLike
+from opkiln._sources.builder import SourceBuilder
 from opkiln._version import VERSION
 from opkiln._wheel import compiling, platforms, selection
 
@@ -24,17 +24,20 @@ class Kernels(NamedTuple):
 
 
 def built(
-    ops: Sequence[OpLike], targets: Mapping[str, Sequence[str]], machine: str | None = None, all_needed: bool = True
+    ops: Sequence[OpLike | SourceBuilder],
+    targets: Mapping[str, Sequence[str]],
+    machine: str | None = None,
+    all_needed: bool = True,
 ) -> Kernels:
     """`targets` are by backend, and an empty list means all of the machine's, or the configured one."""
     started = time.monotonic()
-    planned = selection.planned(ops, targets, machine or os.uname().machine, all_needed)
+    planned = selection.planned(ops, targets, machine, all_needed)
     libraries = compiling.compiled(planned)
     platform = platforms.of_all(libraries)
     if machine not in (None, platform.machine):
         raise BuildError(
             f"the libraries came out for {platform.machine}, not {machine}. "
-            f"Name targets of {machine}, and for a device, build on a machine of that kind."
+            f"A device's wheel for {machine} has to be built on such a machine."
         )
     files: dict[str, bytes] = {}
     listed = []

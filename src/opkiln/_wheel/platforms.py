@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from elftools.common.exceptions import ELFError
 from elftools.elf.dynamic import DynamicSection
 from elftools.elf.elffile import ELFFile
 from elftools.elf.gnuversions import GNUVerNeedSection
@@ -56,10 +57,17 @@ def of_library(library: bytes) -> Platform:
     return Platform(MACHINES.get(machine, machine), None if None in needs else max(filter(None, needs)))
 
 
-def of_all(libraries: Iterable[bytes]) -> Platform:
-    platforms = list(map(of_library, libraries))
-    machines = sorted({each.machine for each in platforms})
+def check_alike(machines: set[str]) -> None:
     if len(machines) > 1:
-        raise BuildError(f"one wheel cannot hold libraries for both {' and '.join(machines)}. Build a wheel for each.")
+        named = " and ".join(sorted(machines))
+        raise BuildError(f"one wheel cannot hold libraries for both {named}. Build a wheel for each.")
+
+
+def of_all(libraries: Iterable[bytes]) -> Platform:
+    try:
+        platforms = list(map(of_library, libraries))
+    except ELFError as error:
+        raise BuildError(f"a compiler reported success, but its output is not a shared library ({error}).") from None
+    check_alike({each.machine for each in platforms})
     needs = [each.glibc for each in platforms]
-    return Platform(machines[0], None if None in needs else max(filter(None, needs)))
+    return Platform(platforms[0].machine, None if None in needs else max(filter(None, needs)))

@@ -1,15 +1,19 @@
 """From ops, backends and targets to the plan of each library that a wheel will hold."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opkiln import _registry, _settings
-from opkiln._build.plan import BuildPlan, Recipe
+from opkiln._build.plan import BuildPlan, Recipe, Step
 from opkiln._builder import NotImplementedBuilder, OpBuilder, builder_for
 from opkiln._errors import BuildError, CannotBuildError, OpNotImplementedError, UnknownNameError
 from opkiln._lowering.library import lower
 from opkiln._op import Op, OpLike
+from opkiln._sources.builder import SourceBuilder
+from opkiln._sources.headers import portable
 from opkiln._sum_of_squares import sum_of_squares
+from opkiln._wheel.platforms import MACHINES, check_alike
 from opkiln._wheel.variants import packed_variants
 
 
@@ -47,12 +51,19 @@ def shared_out(backends: Sequence[str], targets: Sequence[str]) -> dict[str, lis
     return chosen
 
 
-def _targets(backend: str, named: Sequence[str], machine: str) -> list[str]:
-    names = named or _builder_class(backend)._wheel_targets(machine)
+def _targets(backend: str, named: Sequence[str], machine: str | None) -> list[str]:
+    names = named or _builder_class(backend)._wheel_targets(machine or os.uname().machine)
     if not names:
         example = getattr(_builder_class(backend), "example_target", "its chip's name")
         raise CannotBuildError(f"a wheel for {backend} needs a target. Name one, such as {example}.")
     return list(dict.fromkeys(_target(backend, name) for name in names))
+
+
+def _check_one_machine(places: Sequence[tuple[str, str]], machine: str | None) -> None:
+    """A device's host code is known only from its libraries, but the CPU's tiers can be refused before a build."""
+    tiers = {target for backend, target in places if backend == "cpu"}
+    named = {each for each in MACHINES.values() if tiers & set(_builder_class("cpu")._wheel_targets(each))}
+    check_alike(named | {machine} if machine else named)
 
 
 def _with_helpers(ops: Sequence[OpLike]) -> list[Op]:
@@ -62,13 +73,14 @@ def _with_helpers(ops: Sequence[OpLike]) -> list[Op]:
 
 
 def planned(
-    ops: Sequence[OpLike], targets: Mapping[str, Sequence[str]], machine: str, all_needed: bool
+    ops: Sequence[OpLike | SourceBuilder], targets: Mapping[str, Sequence[str]], machine: str | None, all_needed: bool
 ) -> list[Planned]:
     """Unless `all_needed`, an op that a backend lacks is left out, with a line that says so."""
     places = [(backend, target) for backend, named in targets.items() for target in _targets(backend, named, machine)]
+    _check_one_machine(places, machine)
     libraries: list[Planned] = []
     served: dict[tuple[str, str], OpBuilder] = {}
-    for op in _with_helpers(ops):
+    for op in _with_helpers([each for each in ops if isinstance(each, OpLike)]):
         definition, builders = op._definition, list(_builders(op, places, all_needed))
         variants = packed_variants(definition)
         digests = {definition.describe(each): definition.program(each.structure).digest for each in variants}
@@ -76,7 +88,12 @@ def planned(
         for builder in builders:
             served[builder.backend, builder.target] = builder
             libraries.append(Planned(definition.name, builder._recipe(op), digests, builder._plan(source)))
-    if missing := [f"{backend} ({target})" for backend, target in places if (backend, target) not in served]:
+    reached = {backend for backend, _ in places if any(_is_for(each, backend) for each in ops)}
+    for each in ops:
+        libraries += _hand_written(each, places) if isinstance(each, SourceBuilder) else []
+    if missing := [
+        f"{name} ({target})" for name, target in places if (name, target) not in served and name not in reached
+    ]:
         raise BuildError(f"none of the ops has a kernel for {missing[0]}. Leave that out.")
     for builder in served.values():
         for recipe in builder._support_recipes():
@@ -84,6 +101,27 @@ def planned(
             digests = {name: digest for digest, name in recipe.wanted.contents}
             libraries.append(Planned(recipe.wanted.op, recipe, digests, recipe.plan()))
     return libraries
+
+
+def _is_for(op: OpLike | SourceBuilder, backend: str) -> bool:
+    return isinstance(op, SourceBuilder) and op.backend == backend
+
+
+def _hand_written(builder: SourceBuilder, places: Sequence[tuple[str, str]]) -> list[Planned]:
+    """These are built in the cache, where their headers are recorded. Their plans only copy them."""
+    backend = builder.backend
+    libraries: dict[str, Planned] = {}
+    for target in (target for name, target in places if name == backend):
+        aimed = builder._retargeted(backend, target)
+        recipe, (_, entry) = aimed._recipe(), aimed._obtain(verbose=False, from_wheels=False)
+        assert recipe.wanted
+        copy = Step("library.so", (), ("cp", str(entry.library), "library.so"))
+        exports = {"headers": portable(entry.manifest["exports"]["headers"])}
+        digests = {name: digest for digest, name in recipe.wanted.contents}
+        libraries[recipe.target] = Planned(builder.name, recipe, digests, BuildPlan({}, [copy], exports, entry.folder))
+    if not libraries:
+        raise BuildError(f"{builder.name} is for the {backend} backend. Add that to the wheel's, or leave it out.")
+    return list(libraries.values())
 
 
 def _builders(op: Op, places: Sequence[tuple[str, str]], needed: bool) -> Iterator[OpBuilder]:

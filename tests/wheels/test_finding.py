@@ -1,0 +1,273 @@
+"""Which prebuilt library is used, and why the others are not. An unpacked wheel on sys.path is an installed one."""
+
+import hashlib
+import json
+import os
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from opkiln.builders import CUDAOpBuilder
+from opkiln.builders.cpu import targets
+
+import opkiln
+from opkiln import _registry
+from opkiln import lang as kl
+from opkiln._build import cache, prebuilt, templates
+from opkiln._build.obtain import look_up
+from opkiln._runtime.library import Library
+from opkiln._sum_of_squares import sum_of_squares
+from opkiln._wheel import kernels
+from opkiln._wheel.archive import Archive
+from opkiln._wheel.variants import packed_variants
+from processes import Sandbox
+
+X = np.arange(5, dtype=np.float32)
+BEST = targets.runnable()[-1]
+on_x86 = pytest.mark.skipif(targets.machine() != "x86_64", reason="aarch64 has one tier")
+
+
+def new_op(factor=3):
+    @opkiln.op(standard=[{"x": kl.float32}])
+    def scaled(x: kl.Tensor, negate: bool = False):
+        return kl.stop_gradient(x * (-factor if negate else factor))
+
+    return scaled
+
+
+@pytest.fixture(scope="module")
+def built():
+    return kernels.built([new_op()], {"cpu": []})
+
+
+@pytest.fixture
+def install(built, tmp_path, monkeypatch):
+    """Installs the wheel with an edited manifest, and returns its folder. From then on nothing may compile."""
+
+    def install(edit=lambda manifest: None, name="some-kernels"):
+        archive = Archive.new(name)
+        archive.add(built)
+        with zipfile.ZipFile(archive.write(tmp_path)) as contents:
+            contents.extractall(tmp_path / "site")
+        folder = tmp_path / "site/opkiln_prebuilt" / name.replace("-", "_")
+        manifest = json.loads((folder / "manifest.json").read_text())
+        edit(manifest)
+        (folder / "manifest.json").write_text(json.dumps({**manifest, "checksum": cache.checksum(manifest)}))
+        prebuilt._wheels_in.cache_clear()
+        return folder
+
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.setenv("OPKILN_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("OPKILN_JIT", "0")
+    return install
+
+
+def only(*kept, **changes):
+    def edit(manifest):
+        manifest["libraries"] = [each | changes for each in manifest["libraries"] if each["target"] in kept]
+
+    return edit
+
+
+def recipe(op, backend="cpu", target=None):
+    return opkiln.get_builder(op, backend, target)._recipe(op)
+
+
+def test_every_option_runs_from_the_best_tier(install):
+    folder, op = install(), new_op()
+    assert op(X).tolist() == [0, 3, 6, 9, 12]
+    assert op(X, negate=True).tolist() == [0, -3, -6, -9, -12]
+    entry = look_up(recipe(op))
+    assert (entry.wheel, entry.library) == (f"some-kernels {opkiln.__version__}", folder / f"cpu/{BEST}/scaled.so")
+    assert f"prebuilt in {entry.wheel}" in new_op().explain(X)
+    assert prebuilt.refusals(recipe(op)) == []
+    [wheel] = prebuilt.installed()
+    assert (wheel.backends, wheel.targets, wheel.problem) == (["cpu"], targets.of_machine(targets.machine()), None)
+
+
+def test_a_wheel_comes_before_the_cache_and_outlives_the_templates(install, monkeypatch):
+    monkeypatch.delenv("OPKILN_JIT")
+    opkiln.get_builder(new_op(), "cpu").build()
+    assert look_up(recipe(new_op())).wheel is None
+    install()
+    assert look_up(recipe(new_op())).wheel
+    monkeypatch.setattr(templates, "generator_digest", lambda *folders: "another release's")
+    assert look_up(recipe(new_op())).wheel
+
+
+def test_a_process_that_can_write_and_start_nothing_uses_the_wheel_or_falls_back(tmp_path):
+    sandbox = Sandbox(tmp_path)
+    sandbox.run("""
+        import zipfile
+        from pathlib import Path
+        from opkiln._wheel import archive, kernels
+        wheel = archive.Archive.new("twice")
+        wheel.add(kernels.built([twice], {"cpu": ["baseline"]}))
+        zipfile.ZipFile(wheel.write(Path())).extractall("site")
+    """)
+    forbidding = """
+        import os, sys
+        def refuse(event, arguments):
+            writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+            if writes or event in ("os.mkdir", "os.utime", "subprocess.Popen"):
+                raise PermissionError(13, "Read-only file system")
+        sys.addaudithook(refuse)
+    """
+    code = """
+        use()
+        assert "support_library.so" in open("/proc/self/maps").read()
+        os.environ["OPKILN_FALLBACK"] = "1"
+        assert twice(np.ones(1, np.float16)) == 2
+    """
+    for jit in "01":
+        settings = {"OPKILN_JIT": jit, "PYTHONPATH": tmp_path / "site", "HOME": "/dev/null", "OPKILN_CACHE_DIR": None}
+        output = sandbox.run(code, forbidding, XDG_CACHE_HOME=None, **settings)
+        assert output.count("runs as plain framework ops") == 1 and "lacks the variant (x=float16)" in output
+
+
+@on_x86
+def test_a_lower_tier_serves_unless_a_target_is_named(install, monkeypatch):
+    install(only("x86-64"))
+    assert new_op()(X)[1] == 3
+    with pytest.raises(opkiln.BuildError, match="does not serve avx2"):
+        look_up(recipe(new_op(), target="avx2"))
+    monkeypatch.setenv("OPKILN_CPU_TARGET", "avx2")
+    assert prebuilt.find(recipe(new_op())) is None
+
+
+@on_x86
+def test_a_tier_that_the_cpu_lacks_is_never_taken(install, monkeypatch):
+    monkeypatch.setattr(targets, "runnable", lambda: ["x86-64", "avx2"])
+    install(only("avx512"), "newer")
+    with pytest.raises(opkiln.FallbackError, match=r"scaled \(avx512\) in newer .* is unsuitable"):
+        new_op()(X)
+    install(name="whole")
+    assert look_up(recipe(new_op())).manifest["target"] == "avx2"
+
+
+def test_a_stale_library_is_passed_over_for_a_new_build(install, monkeypatch):
+    install(only(BEST))
+    [reason] = prebuilt.refusals(recipe(new_op(4)))
+    assert "is stale" in reason
+    monkeypatch.delenv("OPKILN_JIT")
+    assert new_op(4)(X)[1] == 4
+
+
+@pytest.mark.parametrize("file", [f"cpu/{BEST}/scaled.so", "scaled.json"])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda file: os.truncate(file, file.stat().st_size // 2)])
+def test_a_damaged_file_is_never_loaded(install, file, damage):
+    damage(install(only(BEST)) / file)
+    with pytest.raises(opkiln.FallbackError, match=rf"is damaged: .*{Path(file).name}.*Install the wheel again"):
+        new_op()(X)
+
+
+@on_x86
+def test_a_whole_tier_stands_in_for_a_damaged_one(install):
+    (install() / f"cpu/{BEST}/scaled.so").write_bytes(b"")
+    assert new_op()(X)[1] == 3
+    assert ["is damaged" in reason for reason in prebuilt.refusals(recipe(new_op()))] == [True]
+
+
+def test_a_library_that_the_loader_refuses_is_passed_over(install, monkeypatch):
+    folder = install(only(BEST, library_digest=hashlib.sha256(b"text").hexdigest()))
+    (folder / f"cpu/{BEST}/scaled.so").write_bytes(b"text")
+    monkeypatch.delenv("OPKILN_JIT")
+    assert new_op()(X)[1] == 3
+    assert "cannot be loaded" in prebuilt.refusals(recipe(new_op()))[0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({"format": 2, "libraries": "laid out anew"}, "has format 2, and opkiln"),
+        ({"abi": 99}, "have ABI 99"),
+        ({"machine": "riscv64"}, "built for riscv64"),
+        ({"libraries": [{}]}, "damaged (it lacks 'op')"),
+        ({"libraries": 3}, "damaged"),
+    ],
+)
+def test_an_unusable_wheel_has_a_reason_and_hinders_no_other(install, changes, problem):
+    install(lambda manifest: manifest.update(changes), "bad")
+    assert problem in prebuilt.installed()[0].problem
+    assert prebuilt.find(recipe(new_op())) is None
+    install(name="good")
+    assert look_up(recipe(new_op())).wheel.startswith("good ")
+
+
+@pytest.mark.parametrize("text", ["", "[]", "null", "{", "\xff", "[" * 100_000, None], ids=lambda text: ascii(text)[:8])
+def test_a_damaged_manifest_is_passed_over(install, text):
+    file = install() / "manifest.json"
+    file.write_text(file.read_text().replace(BEST, "other", 1) if text is None else text, encoding="latin-1")
+    assert "its manifest is damaged" in prebuilt.installed()[0].problem
+    assert prebuilt.find(recipe(new_op())) is None
+
+
+def test_what_an_uninstall_left_behind_is_no_wheel(install):
+    shutil.rmtree(next(install().parents[1].glob("*.dist-info")))
+    assert prebuilt.installed() == []
+
+
+def test_a_generator_can_be_revoked_for_one_op(install, monkeypatch):
+    install(only(BEST))
+    wrong = prebuilt.Revocation(opkiln.__version__, "its tails are wrong", "cpu", "scaled")
+    others = (wrong._replace(generator="0.0.1"), wrong._replace(backend="npu"), wrong._replace(op="rope"))
+    monkeypatch.setattr(prebuilt, "REVOKED", others)
+    assert prebuilt.find(recipe(new_op()))
+    monkeypatch.setattr(prebuilt, "REVOKED", (wrong,))
+    with pytest.raises(opkiln.FallbackError, match=r"is revoked: .* its tails are wrong"):
+        new_op()(X)
+
+
+@pytest.mark.parametrize(
+    ("packed", "configured", "device", "serves"),
+    [
+        ("sm_80,sm_90", None, "sm_86", True),
+        ("sm_80,sm_90", None, "sm_75", False),
+        ("sm_80,sm_90", None, "sm_120", False),
+        ("sm_80,compute_80", None, "sm_120", True),
+        ("sm_80", "8.0 9.0", "sm_80", True),
+        ("sm_80", "8.0 9.0", "sm_90", False),
+        ("sm_90", "9.0+PTX", "sm_120", False),
+        ("sm_100a", "10.0", "sm_103", False),
+        ("a chip of the future", None, "sm_80", False),
+    ],
+)
+def test_a_device_takes_a_library_whose_target_serves_it(install, monkeypatch, packed, configured, device, serves):
+    install(only(BEST, backend="cuda", target=packed))
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", configured or "")
+    monkeypatch.setattr(CUDAOpBuilder, "device_target", classmethod(lambda cls, index: device))
+    op = new_op()
+    assert bool(prebuilt.find(CUDAOpBuilder(op)._for_device("cuda:0")._recipe(op))) == serves
+    assert prebuilt.find(CUDAOpBuilder(op, device, emulate=True)._recipe(op)) is None
+    assert prebuilt.find(recipe(op)) is None
+
+
+def test_the_first_releases_wheel_still_matches(monkeypatch):
+    """Its manifest and interfaces, without its libraries. If this fails, users' wheels have stopped serving."""
+    monkeypatch.setattr(sys, "path", [str(Path(__file__).with_name("first_release")), *sys.path])
+    monkeypatch.setattr(
+        prebuilt, "os", SimpleNamespace(scandir=os.scandir, uname=lambda: SimpleNamespace(machine="x86_64"))
+    )
+    [wheel] = prebuilt.installed()
+    digests = {wheel.folder / each.library: each.library_digest for each in wheel.libraries}
+    monkeypatch.setattr(prebuilt, "file_digest", digests.get)
+    catalogue = [op for name in _registry.names(_registry.OPS) for op in _registry.catalogue_op(name)._ops]
+    ops = {op.__name__: op for op in [*catalogue, sum_of_squares]}
+    for packed in wheel.libraries:
+        builder = opkiln.get_builder(ops.get(packed.op, sum_of_squares), "cpu", packed.target)
+        if packed.op == "the support library":
+            assert prebuilt.find(builder._support_recipes()[0])
+            continue
+        op, library = ops[packed.op], Library.__new__(Library)
+        variants = {op._definition.describe(each): each for each in packed_variants(op._definition)}
+        assert prebuilt.find(builder._recipe(op)), prebuilt.refusals(builder._recipe(op))
+        for name in json.loads((wheel.folder / packed.interface).read_text())["variants"]:
+            library.entry = prebuilt.find(builder._recipe(op, variants[name]))
+            assert library.entry, (packed.op, name)
+            for direction, export in library.entry.manifest["exports"][name].items():
+                library.handle = SimpleNamespace(**{export["symbol"]: direction})
+                assert library.function(name, direction).call == direction

@@ -1,0 +1,244 @@
+"""What ci/test-wheels has built, installed offline into new environments outside the checkout."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from opkiln.builders.cpu import targets
+
+from opkiln._build import prebuilt, templates
+from remote_kernels import RemoteBuilder, RemoteLauncher
+
+pytestmark = pytest.mark.wheels
+
+HERE = Path(__file__).parent
+DIST = HERE.parents[1] / "dist"
+NO_COMPILER = {"PATH": "/nonexistent"}
+PREBUILT_ONLY = {**NO_COMPILER, "OPKILN_JIT": "0", "HOME": "/dev/null", "OPKILN_CACHE_DIR": "/dev/null/cache"}
+SWIGLU = """
+import numpy as np, opkiln
+from opkiln.ops import swiglu
+x = np.linspace(-3, 3, 50, dtype=np.float32)
+assert np.allclose(swiglu(x, x), x * x / (1 + np.exp(-x)), atol=1e-6)
+print(swiglu.explain(x, x))
+"""
+
+
+def built(pattern):
+    [file] = DIST.glob(pattern)
+    return file
+
+
+def cpu_wheel():
+    return built("opkiln_prebuilt_cpu-*.whl")
+
+
+class Environment:
+    def __init__(self, folder, python=sys.executable):
+        self.folder = folder
+        self.python = folder / "venv/bin/python"
+        subprocess.run([python, "-m", "venv", "--without-pip", folder / "venv"], check=True)
+        [self.site] = folder.glob("venv/lib/python*/site-packages")
+
+    def run(self, *command, status=0, **variables):
+        settings = {**os.environ, "OPKILN_CACHE_DIR": str(self.folder / "cache"), **variables}
+        done = subprocess.run(command, cwd=self.folder, env=settings, capture_output=True, text=True)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    def pip(self, action, *arguments, **variables):
+        offline = ["--no-index", "--no-cache-dir", "-f", os.environ["WHEELHOUSE"], "-f", DIST]
+        quick = ["--no-compile"] * (action == "install")
+        return self.run(
+            sys.executable, "-m", "pip", "--python", self.python, action, *offline, *quick, *arguments, **variables
+        )
+
+    def wheel(self, *arguments, out="out", **variables):
+        said = self.run(self.python.with_name("opkiln"), "wheel", *arguments, "--out", out, **variables)
+        return self.folder / said.splitlines()[0]
+
+
+@pytest.fixture
+def new(tmp_path):
+    return Environment(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def builder(tmp_path_factory):
+    """The pure wheel alone."""
+    environment = Environment(tmp_path_factory.mktemp("builder"))
+    environment.pip("install", "opkiln")
+    return environment
+
+
+def audited_glibc(wheel):
+    said = subprocess.run([sys.executable, "-m", "auditwheel", "show", wheel], capture_output=True, text=True)
+    found = re.search(
+        r'consistent with the following platform tag: "(manylinux_2_(\d+)_\w+)"', " ".join(said.stdout.split())
+    )
+    assert found, said
+    claimed = re.search(r"-py3-none-manylinux_2_(\d+)_", wheel.name)
+    assert int(found[2]) <= int(claimed[1])
+    return int(claimed[1])
+
+
+def test_the_catalogues_wheel_is_small_portable_and_has_every_tier():
+    assert audited_glibc(cpu_wheel()) == 17
+    assert cpu_wheel().stat().st_size < 5e6
+    manifest = json.loads(zipfile.ZipFile(cpu_wheel()).read("opkiln_prebuilt/opkiln_prebuilt_cpu/manifest.json"))
+    assert {each["target"] for each in manifest["libraries"]} == set(targets.of_machine(targets.machine()))
+
+
+def test_the_pure_wheel_holds_every_source_file():
+    source = Path(os.environ["SOURCE_COPY"])
+    listed = subprocess.check_output(
+        ["git", "ls-files", "src", "builders", "kernels", "templates"], cwd=source, text=True
+    )
+    expected = {f"opkiln/{name.removeprefix('src/opkiln/')}" for name in listed.splitlines()}
+    assert expected - set(zipfile.ZipFile(built("opkiln-*.whl")).namelist()) == set()
+
+
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+def test_opkiln_installs_with_no_compiler_and_then_compiles_an_op(tmp_path, source):
+    environment = Environment(tmp_path, os.environ["SECOND_PYTHON"] if source == "sdist" else sys.executable)
+    places = {
+        "wheel": built("opkiln-*.whl"),
+        "sdist": built("*.tar.gz"),
+        "git": f"git+file://{os.environ['SOURCE_COPY']}",
+    }
+    environment.pip("install", places[source], CC="/nonexistent", CXX="/nonexistent")
+    assert "built swiglu for cpu" in environment.run(environment.python, "-c", SWIGLU)
+
+
+@pytest.mark.parametrize("second", [False, True], ids=["first-python", "second-python"])
+def test_every_option_and_tier_runs_with_numpy_alone(tmp_path, second):
+    environment = Environment(tmp_path, os.environ["SECOND_PYTHON"] if second else sys.executable)
+    assert (environment.site.parent.name != "python{}.{}".format(*sys.version_info)) == second
+    environment.pip("install", "opkiln-prebuilt-cpu")
+    for tier in [""] if second else targets.runnable():
+        said = environment.run(environment.python, HERE / "with_numpy.py", OPKILN_CPU_TARGET=tier, **PREBUILT_ONLY)
+        assert f"opkiln_prebuilt_cpu/cpu/{tier or targets.runnable()[-1]}/softmax.so" in said
+
+
+def test_a_model_trains_with_no_compiler_and_no_cache(new):
+    new.pip("install", cpu_wheel())
+    # A plain line lends this environment's torch, but does not run the hook of its editable opkiln.
+    (new.site / "torch.pth").write_text(sysconfig.get_path("purelib"))
+    assert new.run(new.python, HERE / "with_torch.py", **PREBUILT_ONLY).splitlines()[0].startswith(str(new.site))
+
+
+def test_two_builds_in_different_places_give_the_same_bytes(builder, tmp_path):
+    other = Environment(tmp_path / "some where else")
+    other.pip("install", "opkiln")
+    first = builder.wheel("softmax", "sgd_step", PYTHONHASHSEED="1", TZ="UTC")
+    second = other.wheel("softmax", "sgd_step", PYTHONHASHSEED="2", TZ="Asia/Tokyo", MAX_JOBS="1")
+    assert first.read_bytes() == second.read_bytes()
+
+
+def test_a_wheel_is_built_for_aarch64_and_runs_there(builder, tmp_path, monkeypatch):
+    wheel = builder.wheel("rms_norm", "--machine", "aarch64", out="arm")
+    assert wheel.name.endswith("_aarch64.whl") and audited_glibc(wheel) == 17
+    zipfile.ZipFile(wheel).extractall(tmp_path)
+    native = targets.machine() == "aarch64"
+    (tmp_path / "abi.h").write_text(templates.text("abi.h"))
+    compiler = "gcc" if native else "aarch64-linux-gnu-gcc"
+    subprocess.run(
+        [compiler, "-I.", HERE.parent / "toolchains/server.c", "-o", "server", "-ldl"], cwd=tmp_path, check=True
+    )
+
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("OPKILN_JIT", "0")
+    monkeypatch.setenv("OPKILN_CACHE_DIR", str(tmp_path / "empty"))
+    monkeypatch.setattr(
+        prebuilt, "os", SimpleNamespace(scandir=os.scandir, uname=lambda: SimpleNamespace(machine="aarch64"))
+    )
+    command = [*([] if native else ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]), tmp_path / "server"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        rms_norm = RemoteBuilder("rms_norm", "neon", RemoteLauncher(server, monkeypatch)).load()
+        x, weight = torch.randn(3, 37), torch.randn(37)
+        torch.testing.assert_close(rms_norm(x, weight), torch.nn.functional.rms_norm(x, (37,), weight, 1e-6))
+
+
+def stand_in_cann(folder):
+    """Its bisheng compiles an empty library, so this tests the packing and not the kernels."""
+    program = folder / "bin/bisheng"
+    program.parent.mkdir(parents=True)
+    program.write_text(
+        '#!/bin/sh\n[ "$1" != --help ] || exec echo "--npu-arch=<value>"\n'
+        'while [ "$1" != -o ]; do shift; done\nexec gcc -shared -x c /dev/null -o "$2"\n'
+    )
+    program.chmod(0o755)
+    return str(folder)
+
+
+def test_device_wheels_need_no_device_and_install_beside_the_cpus(new):
+    new.pip("install", "opkiln" if shutil.which("nvcc") else "opkiln[cuda]")
+    arguments = ("swiglu", "--backend", "cuda", "--target", "8.0 9.0")
+    cuda = new.wheel(*arguments)
+    audited_glibc(cuda)
+    assert (
+        new.wheel(*arguments, out="again", OPKILN_CACHE_DIR=str(new.folder / "other")).read_bytes() == cuda.read_bytes()
+    )
+    npu = new.wheel(
+        "swiglu", "--backend", "npu", "--target", "Ascend910B1", ASCEND_HOME_PATH=stand_in_cann(new.folder / "cann")
+    )
+    new.pip("install", cuda, npu, cpu_wheel())
+    code = """
+opkiln.get_builder("swiglu", "cuda", "8.6").load()
+for backend, target in ("cuda", "9.0"), ("npu", "Ascend910B3"):
+    print(opkiln.get_builder("swiglu", backend, target).build())
+print(opkiln.get_builder("swiglu", "cuda", "7.5").reason)
+"""
+    said = new.run(new.python, "-c", SWIGLU + code, **PREBUILT_ONLY)
+    assert re.findall(r"opkiln_prebuilt_(\w+)/", said) == ["cpu", "cuda", "npu"]
+    assert "does not serve sm_75" in said
+
+
+def test_an_authors_package_ships_its_kernels_and_works_without_them(new):
+    shutil.copytree(HERE.parents[1] / "examples/prebuilt_ops", new.folder / "project")
+
+    def wheel(out, **variables):
+        new.pip("wheel", "--no-deps", "-w", out, "./project", **variables)
+        [file] = (new.folder / out).iterdir()
+        return file, {Path(name).stem for name in zipfile.ZipFile(file).namelist() if name.endswith(".so")}
+
+    def run(**variables):
+        said = new.run(new.python, "-m", "prebuilt_ops", **variables)
+        assert "[0. 0. 4. 9.]" in said
+        return said
+
+    whole, libraries = wheel("whole")
+    assert libraries == {"squared_relu", "ema", "the_support_library"} and audited_glibc(whole) == 17
+    part, libraries = wheel("part", OPKILN_BUILD_OPS="0", OPKILN_BUILD_EMA="1")
+    assert libraries == {"ema", "the_support_library"}
+    pure, libraries = wheel("pure", OPKILN_BUILD_OPS="0", CC="/nonexistent")
+    assert not libraries and pure.name.endswith("-py3-none-any.whl")
+    assert "With OPKILN_BUILD_OPS=0" in new.pip("wheel", "--no-deps", "./project", status=1, CC="/nonexistent")
+
+    new.pip("install", whole)
+    assert "opkiln_prebuilt/prebuilt_ops/cpu" in run(**PREBUILT_ONLY)
+    new.pip("install", "--force-reinstall", "--no-deps", part)
+    assert "runs as plain framework ops" in run(OPKILN_FALLBACK="1", **NO_COMPILER)
+    assert "built squared_relu" in run()
+
+
+def test_the_zig_extra_compiles_where_there_is_no_compiler(new):
+    new.pip("install", "opkiln[zig]")
+    bare = {**NO_COMPILER, "HOME": "/dev/null"}
+    said = new.run(new.python, "-c", SWIGLU, OPKILN_VERBOSE="1", **bare)
+    assert "built swiglu for cpu" in said and "ziglang/zig cc" in said
+    assert "built the support library" in said
+    new.pip("install", wheel := new.wheel("softmax", **bare))
+    assert audited_glibc(wheel) == 17
+    code = "import numpy, opkiln.ops; opkiln.check(opkiln.ops.softmax, numpy.arange(50, dtype='float16'))"
+    for tier in targets.runnable():
+        new.run(new.python, "-c", code, OPKILN_CPU_TARGET=tier, **PREBUILT_ONLY)
