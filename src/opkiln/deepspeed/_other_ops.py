@@ -49,7 +49,9 @@ def defer_shared_memory_op(changes: Changes) -> None:
             backend.shm_comm_op, backend.shm_vector_kernel_level = module, module.vector_kernel_level()
         backend._opkiln_started_shm = True
 
-    def inference_all_reduce(original: Callable[..., Any], backend: Any, tensor: Any, op: Any, group: Any = None) -> Any:
+    def inference_all_reduce(
+        original: Callable[..., Any], backend: Any, tensor: Any, op: Any, group: Any = None
+    ) -> Any:
         is_pending = backend.shm_comm_op is None and not hasattr(backend, "_opkiln_started_shm")
         # It starts on all ranks together, and DeepSpeed uses it only for a reduction over all of them.
         if is_pending and not torch.compiler.is_compiling():

@@ -32,7 +32,7 @@ def _admitted(engine: Any, optimizer: Any) -> Any:
     if optimizer.max_grad_norm is not None:
         raise ArgumentError(
             "under ZeRO, 'max_grad_norm' would clip each rank's slice of the gradients by itself. "
-            "Leave it out, and set \"gradient_clipping\" in DeepSpeed's configuration."
+            'Leave it out, and set "gradient_clipping" in DeepSpeed\'s configuration.'
         )
     if isinstance(optimizer, optim.Lamb):
         warnings.warn(
