@@ -25,7 +25,7 @@ def twice(x: kl.Tensor):
 def use():
     assert twice(np.arange(5, dtype=np.float32)).tolist() == [0, 2, 4, 6, 8]
 """
-TIMEOUT = 90
+TIMEOUT = 240
 
 
 def wait_until(condition):

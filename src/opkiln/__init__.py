@@ -58,7 +58,7 @@ _LAZY_NAMES = {
     "SourceBuilder": "_sources.builder",
     "load_sources": "_sources.builder",
 }
-_LAZY_MODULES = ("backend", "builders", "cpp_extension", "deepspeed", "nn", "ops", "optim")
+_LAZY_MODULES = ("backend", "builders", "cpp_extension", "deepspeed", "distributed", "nn", "ops", "optim")
 
 if _TYPE_CHECKING:
     from opkiln._builder import NotImplementedBuilder, OpBuilder, get_builder

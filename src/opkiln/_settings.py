@@ -123,6 +123,12 @@ def omp_threads() -> int | None:
     return _count("OMP_NUM_THREADS", text and text.split(",")[0].strip())
 
 
+def local_rank() -> int | None:
+    """This process's number on its machine, if torchrun or the like started it."""
+    text = setting("LOCAL_RANK")
+    return int(text) if text and text.isdecimal() and setting("WORLD_SIZE") and setting("MASTER_ADDR") else None
+
+
 def cpu_target() -> str | None:
     return setting("OPKILN_CPU_TARGET")
 

@@ -14,11 +14,21 @@ from opkiln._errors import BuildError, CannotBuildError, SettingError
 _LONG_SILENCE = 20  # seconds
 
 
+_adopted: dict[str, Path] = {}
+
+
+def adopt(entry: cache.Entry) -> None:
+    """Use another machine's build in this process, even if the compiler here would make a different one."""
+    _adopted[entry.manifest["op_key"]] = entry.folder
+
+
 def look_up(recipe: Recipe) -> cache.Entry | str:
     """The entry to use, or the build key to build it under. Raises if neither can be had."""
     jit_allowed = _settings.jit_allowed()
     _settings.verbose()  # a bad value would stop the build, so the report must hear of it too
     if entry := prebuilt.find(recipe):
+        return entry
+    if recipe.op_key in _adopted and (entry := cache.read(_adopted[recipe.op_key])):
         return entry
     try:
         if not jit_allowed:

@@ -57,7 +57,7 @@ def _device_of(builder: OpBuilder) -> tuple[Adapter, str]:
         return NumPyAdapter(), "cpu"
     advice = "To check the kernels with no device, add --emulate."
     try:
-        builder.import_framework()
+        module = builder.import_framework()
         count = builder.device_count()
     except OpkilnError as error:
         raise OpkilnError(f"{error} {advice}") from None
@@ -65,7 +65,7 @@ def _device_of(builder: OpBuilder) -> tuple[Adapter, str]:
         raise OpkilnError(f"this machine has no {builder.backend} device. {advice}")
     from opkiln._adapters.torch import TorchAdapter
 
-    return TorchAdapter(), f"{builder.device_type}:0"
+    return TorchAdapter(), f"{builder.device_type}:{module.current_device()}"
 
 
 class _OpTest:
@@ -74,6 +74,8 @@ class _OpTest:
         self._definition = op._definition
         self._memory = memory = Memory(adapter, device)
         single, listed = Dispatcher(op, builder), _GuardedDispatcher(op, builder, memory)
+        single.router.takes_hand_written = listed.router.takes_hand_written = not builder.emulated
+        self._replacement = single.router.replacement(device)
         signature = self._definition.signature
         self._kernels = Kernels(
             device,
@@ -108,6 +110,11 @@ class _OpTest:
                 f"no made-up arguments gave a finite value to compare for {unchecked[0]}. "
                 "Check the op on data of your own with opkiln.check."
             )
+        elif self._replacement and not report.hand_written:
+            report.result = "inconclusive"
+            report.reason = f"{self._replacement} declined every case. Check it on data of your own with opkiln.check."
+        elif self._replacement:
+            report.reason = f"{report.hand_written} of its {report.cases} cases ran {self._replacement}."
         elif lacking:
             report.reason = f"{len(lacking)} of its {len(variants)} variants did not run: {lacking[0]}"
 
@@ -139,12 +146,15 @@ class _OpTest:
                     compared = True
                     self._fail(variant, case, trial.arguments, error)
                 report.cases += compared
+                report.hand_written += compared and bool(self._memory.hand_written)
                 report.blank += not compared
         report.worst = max(report.worst, trial.worst)
         return [f"{name} ({title})" for name in trial.unchecked]
 
     def _fail(self, variant: Variant, case: Case | None, arguments: str, error: Exception) -> None:
         failures, problem = self.report.failures, _in_words(error)
+        if case and self._memory.hand_written:
+            problem = f"with {self._memory.hand_written}, {problem}"
         if case is None and any(each.problem == problem for each in failures):
             return  # the standard variants share one build
         dtype = data_dtype(self._definition, variant)

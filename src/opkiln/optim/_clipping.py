@@ -1,16 +1,34 @@
 """The norm of all gradients together, in one read of them and with no copy."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 
+from opkiln._adapters.torch import is_sharded
+from opkiln._errors import ArgumentError
 from opkiln._sum_of_squares import sum_of_squares
 
 
-def total_norm(grads: Sequence[torch.Tensor]) -> float:
-    by_device: dict[torch.device, list[torch.Tensor]] = {}
-    for square in sum_of_squares(grads):
-        by_device.setdefault(square.device, []).append(square)
-    # One read from each device, as each read waits for it.
-    return math.sqrt(sum(sum(torch.stack(squares).tolist()) for squares in by_device.values()))
+def _across_shards(total: float, grad: Any) -> float:
+    """The sum of what each rank has found in its shards of gradients that are placed like this one."""
+    mesh = grad.device_mesh
+    if any(placement.is_partial() for placement in grad.placements):
+        raise ArgumentError("max_grad_norm needs gradients that are summed already, but one is a Partial DTensor.")
+    summed = torch.tensor(total, dtype=torch.float64 if grad.device.type == "cpu" else torch.float32).to(grad.device)
+    for axis, placement in enumerate(grad.placements):
+        if not placement.is_replicate():
+            torch.distributed.all_reduce(summed, group=mesh.get_group(axis))
+    return float(summed)
+
+
+def total_norm(grads: Sequence[Any]) -> float:
+    squares = sum_of_squares([grad._local_tensor if is_sharded(grad) else grad for grad in grads])
+    # One read for each device and placement, as each read waits for the device.
+    groups: dict[Hashable, tuple[Any, list[torch.Tensor]]] = {}
+    for grad, square in zip(grads, squares, strict=True):
+        place = (grad.device_mesh, grad.placements) if is_sharded(grad) else square.device
+        groups.setdefault(place, (grad, []))[1].append(square)
+    totals = [(grad, sum(torch.stack(group).tolist())) for grad, group in groups.values()]
+    return math.sqrt(sum(_across_shards(total, grad) if is_sharded(grad) else total for grad, total in totals))

@@ -42,11 +42,17 @@ def _is_symbolic(tensor: Any) -> bool:
     return bool(tensor.is_meta or isinstance(tensor, FunctionalTensor) or is_fake(tensor))
 
 
+def is_sharded(tensor: Any) -> bool:
+    return type(tensor).__name__ == "DTensor"  # importing the class takes a second
+
+
 def _why_plain_only(tensor: Any) -> str | None:
     if _transforms_active() or torch._C._functorch.is_legacy_batchedtensor(tensor):
         return "is used under a torch.func transform, such as vmap"
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
         return "carries a forward-mode gradient"
+    if is_sharded(tensor):
+        return "is a DTensor, and no rank could compute its part of this call from its own shards alone"
     if type(tensor).__torch_dispatch__ is not _Tensor.__torch_dispatch__:
         return f"is a {type(tensor).__name__}, which handles its own operations"
     if tensor.is_neg() or tensor._is_zerotensor():
@@ -198,6 +204,10 @@ class TorchAdapter(Adapter):
         if not any(tensor.is_meta or type(tensor) not in _PLAIN_TYPES for tensor in tensors) and not _is_watched():
             return None
         symbolic = any(map(_is_symbolic, tensors))
+        if not (symbolic or pinned) and any(map(is_sharded, tensors)):
+            from opkiln._adapters.torch.sharded import on_shards
+
+            return on_shards(op, values)
         if not symbolic and (pinned or not (_dispatch_modes() or _jit_tracing()) or any(map(_why_plain_only, tensors))):
             return None
         from opkiln._adapters.torch import operators

@@ -1,0 +1,115 @@
+"""DTensors, as from FSDP2 or tensor parallelism. Where no rank needs another's data, kernels run on the shards."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed._tensor import DTensor, Replicate, Shard
+from torch.distributed._tensor.placement_types import Partial
+
+from opkiln._graph.nodes import REDUCTIONS, ROW, UNIFORM, ancestors
+from opkiln._graph.program import Program
+from opkiln._graph.shapes import Shapes
+from opkiln._op import Op
+from opkiln._runtime.layout import dense_strides
+
+
+class _Reach(NamedTuple):
+    """How far an element of a result may depend on others."""
+
+    whole_tensor: bool
+    along_rows: bool
+
+
+@cache
+def _reach(program: Program) -> _Reach:
+    gradients = [node for nodes in (program.gradients or {}).values() for node in nodes]
+    nodes = ancestors(program.roots + gradients)
+    whole = any(node.op == "count" or (node.op in REDUCTIONS and node.level == UNIFORM) for node in nodes)
+    is_cut = any(form.parts > 1 for form in program.forms)
+    return _Reach(whole, is_cut or any(node.level == ROW or node.op in ("column", "width") for node in nodes))
+
+
+class _Plan(NamedTuple):
+    gradients: list[Any]  # each input's placements
+    results: list[tuple[Any, tuple[int, ...]]]  # each one's placements and shape
+
+
+def _plan(program: Program, tensors: Sequence[Any]) -> _Plan | None:
+    """None if the shards alone would give something else. Axes count from the end, where the last is -1."""
+    first, reach = tensors[0], _reach(program)
+    if not all(isinstance(each, DTensor) and each.device_mesh == first.device_mesh for each in tensors):
+        return None
+    are_alike = all(each.placements == first.placements and each.shape == first.shape for each in tensors)
+    is_elementwise = not any(reach) and all(result.form.shape.columns for result in program.results)
+    if are_alike and is_elementwise and not any(each.is_partial() for each in first.placements):
+        return _Plan([first.placements] * len(tensors), [(first.placements, first.shape)] * len(program.results))
+    shapes = Shapes(program, [tuple(each.shape) for each in tensors], [repr(each.name) for each in program.inputs])
+    views = [(*each.shape, *[1] * given.form.per_row) for each, given in zip(tensors, program.inputs, strict=True)]
+    made = [shapes.sizes(result.form.shape) for result in program.results]
+    plan = _Plan([[] for _ in tensors], [([], shapes.tensor_sizes(result.form)) for result in program.results])
+    for placements in zip(*(each.placements for each in tensors), strict=True):
+        if not all(type(each) in (Shard, Replicate) for each in placements):
+            return None
+        axes = {each.dim - len(view) for each, view in zip(placements, views, strict=True) if each.is_shard()}
+        axis = axes.pop() if axes else None
+        if axis is not None:
+            spans = [len(sizes) >= -axis and sizes[axis] > 1 for sizes in (*views, *made)]
+            if axes or reach.whole_tensor or (axis == -1 and reach.along_rows):
+                return None
+            if spans != [each.is_shard() for each in placements] + [True] * len(made):
+                return None
+        for gradient, each in zip(plan.gradients, placements, strict=True):
+            gradient.append(Partial() if axis is not None and each.is_replicate() else each)
+        for (result, _), sizes in zip(plan.results, made, strict=True):
+            result.append(Replicate() if axis is None else Shard(len(sizes) + axis))
+    return plan
+
+
+def on_shards(op: Op, values: Sequence[Any]) -> Callable[[], Any] | None:
+    """The call, checked and ready to make; None if it needs DTensor's own operations."""
+    dispatcher, signature = op._dispatcher, op._definition.signature
+    structure = signature.structure(values)
+    program, positions = op._definition.program(structure), signature.present(structure, "tensor")
+    zipped = dispatcher.zipped(values)
+    items = [zipped.item(number) for number in range(zipped.count)] if zipped else [list(values)]
+    wrappers: list[tuple[Any, _Plan] | None] = []
+    for item in items:
+        tensors = [item[position] for position in positions]
+        if not any(isinstance(each, DTensor) for each in tensors):
+            wrappers.append(None)
+            continue
+        if (plan := _plan(program, tensors)) is None:
+            return None
+        wrappers.append((tensors[0].device_mesh, plan))
+        for position, tensor, gradient in zip(positions, tensors, plan.gradients, strict=True):
+            is_recorded = tensor.requires_grad and torch.is_grad_enabled()
+            item[position] = tensor.to_local(grad_placements=gradient) if is_recorded else tensor._local_tensor
+
+    def wrapped(number: int, result: int, local: Any) -> Any:
+        if (wrapper := wrappers[number]) is None:
+            return local
+        placements, sizes = wrapper[1].results[result]
+        strides = dense_strides(sizes, 1)
+        return DTensor.from_local(
+            local, wrapper[0], placements, run_check=False, shape=torch.Size(sizes), stride=strides
+        )
+
+    listed = {*positions, *(zipped.listed if zipped else ())}
+    columns = [[item[n] for item in items] if n in listed else value for n, value in enumerate(values)]
+    local_lists = dispatcher.zipped(columns)
+    assert local_lists is not None
+    prepared = dispatcher.prepare(local_lists) if zipped else lambda: signature.apply(op, items[0])
+
+    def run() -> Any:
+        returned = prepared()
+        results = [
+            [wrapped(number, result, each) for number, each in enumerate(local)]
+            if zipped
+            else wrapped(0, result, local)
+            for result, local in enumerate(returned if program.returns_tuple else [returned] * len(program.results))
+        ]
+        return tuple(results) if program.returns_tuple else results[0] if results else None
+
+    return run

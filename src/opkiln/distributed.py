@@ -1,0 +1,25 @@
+"""Loading ops together, on the ranks of a torch.distributed job."""
+
+from collections.abc import Callable as _Callable
+from typing import Any as _Any
+
+from opkiln import _cluster
+from opkiln._builder import get_builder as _get_builder
+from opkiln._op import OpLike as _OpLike
+
+__all__ = ["load"]
+
+
+def load(
+    op: str | _OpLike, backend: str | None = None, target: str | None = None, *, group: _Any = None
+) -> _Callable[..., _Any]:
+    """`get_builder(op, backend, target).load()`, called by every rank of a process group.
+
+    One rank builds for each distinct target and sends the library to the others, which need no compiler and no
+    shared folder. Ordinary calls of the op then use it too. A failure raises the same BuildError on every rank.
+    """
+    ranks = _cluster.Ranks(group)
+    builder = ranks.all_succeed(lambda: _get_builder(op, backend, target))
+    recipes = ranks.all_succeed(lambda: [*map(builder._recipe, builder.op._ops), *builder._support_recipes()])
+    _cluster.share(ranks, recipes)
+    return ranks.all_succeed(builder.load)
