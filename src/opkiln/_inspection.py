@@ -34,6 +34,8 @@ def _route(op: Op, arguments: Arguments, values: Sequence[Any]) -> str:
         return "nothing to launch, as the tensors are empty."
     if arguments.device == "meta":
         return "shapes only, as the tensors are on the meta device."
+    if replacement := op._dispatcher.router.hand_written(arguments):
+        return f"{replacement}{', with the generated backward pass' * arguments.needs_gradient}."
     vendor, comes_first = op._dispatcher.router.vendor_for(arguments) or (None, False)
     if vendor and not vendor.accepts(dict(zip(op._definition.signature.names, values, strict=True))):
         vendor = None
@@ -51,13 +53,15 @@ def _kernel(op: Op, arguments: Arguments) -> str:
         raise CannotBuildError(builder)
     builder._check_runnable()
     kernel = f"a fused {builder.backend} kernel ({builder.target})"
+    if replacement := op._dispatcher.router.replacement(arguments.device):
+        kernel = f"{replacement} declines this call, so {kernel}"
     if not builder.run_on_hardware:
         kernel += " that must pass a check at its first use"
     if library := builder._loaded(op, arguments.variant):
         return f"{kernel}, loaded from {library.entry.library}"
     found = look_up(builder._recipe(op, arguments.variant))
     if isinstance(found, cache.Entry):
-        return f"{kernel}, cached in {found.library}"
+        return f"{kernel}, {f'prebuilt in {found.wheel}:' if found.wheel else 'cached in'} {found.library}"
     standard = arguments.variant in op._definition.standard_variants
     return f"{kernel}, which the call will compile{'' if standard else ', as this is not a standard variant'}."
 
@@ -77,6 +81,7 @@ def explain(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
             arguments.device,
             arguments.is_empty,
             op._dispatcher.router.vendor_for(arguments) and id(values),  # it may take some items only
+            op._dispatcher.router.hand_written(arguments),
             *(i.plain_only for i in arguments.infos),
         )
         if key not in routes:

@@ -18,9 +18,11 @@ from opkiln._runtime.dispatch import Dispatcher
 if TYPE_CHECKING:
     from opkiln._builder import OpBuilder
     from opkiln._runtime.library import Library
+    from opkiln._sources.replacement import Replacement
 
 Interceptor = Callable[["Op", tuple[Any, ...], dict[str, Any]], Any]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Kernel = TypeVar("_Kernel", bound=Callable[..., Any] | None)
 
 _interceptor: ContextVar[Interceptor | None] = ContextVar("opkiln_interceptor", default=None)
 # torch.compile can pass only constants to a function that it runs while it traces.
@@ -99,6 +101,7 @@ class Op(OpLike):
             raise TraceError(f"@opkiln.op needs a Python function, not {function!r}.")
         functools.update_wrapper(self, function, updated=())
         self._ops = (self,)
+        self._replacements: dict[str, Replacement] = {}
         self._define(Definition(function, gradient, weights, standard))
 
     def _define(self, definition: Definition) -> None:
@@ -129,6 +132,28 @@ class Op(OpLike):
         old = self._definition
         self._define(Definition(old.function, function, old.weights, old.standard))
         return function
+
+    def kernel(self, backend: str, *, when: Callable[..., Any] | None = None) -> Callable[[_Kernel], _Kernel]:
+        """Decorates a hand-written kernel, which replaces the generated one on a backend. None brings that back.
+
+        It takes, by name, any of the op's arguments, `out` (the results, to fill) and `stream`. Its tensors are
+        contiguous. `when` takes tensors (their `shape` and `dtype`) and compile-time arguments by name, and says
+        which calls the kernel is for.
+        """
+        from opkiln._registry import backend_name
+        from opkiln._sources.replacement import Replacement
+
+        name = backend_name(backend)
+
+        def register(function: _Kernel) -> _Kernel:
+            if function is None:
+                self._replacements.pop(name, None)
+            else:
+                self._replacements[name] = Replacement(self._definition.signature, name, function, when)
+            self._dispatcher.forget_plans()
+            return function
+
+        return register
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         from opkiln._inspection import explain

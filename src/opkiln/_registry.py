@@ -11,6 +11,7 @@ from opkiln import _settings
 from opkiln._errors import OpkilnError, SettingError, UnknownNameError, suggest
 
 OPS = "opkiln.ops"
+SOURCES = "opkiln.sources"
 BACKENDS = "opkiln.backends"
 ADAPTERS = "opkiln.adapters"
 

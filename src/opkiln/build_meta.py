@@ -78,11 +78,11 @@ def build_wheel(
 
 def _imported(names: list[str], unpacked: str) -> list[_Any]:
     """From the wheel and not the checkout, so that the kernels match what is shipped, whatever the layout."""
-    from opkiln._cli import find_op
+    from opkiln._cli import find_buildable
 
-    _sys.path[:0] = [unpacked, str(_Path.cwd())]  # find_op would otherwise put the checkout first
+    _sys.path[:0] = [unpacked, str(_Path.cwd())]  # the search would otherwise put the checkout first
     try:
-        return [find_op(name) for name in names]
+        return [find_buildable(name) for name in names]
     except _errors.UnknownNameError as error:
         raise _errors.UnknownNameError(
             f"{error} Whatever its module imports must be in [build-system] requires."

@@ -5,7 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from opkiln import _registry
-from opkiln._cli import find_op
+from opkiln._cli import find_buildable
 from opkiln._errors import BuildError
 from opkiln._wheel import kernels, selection
 from opkiln._wheel.archive import Archive
@@ -23,7 +23,7 @@ def _ready(folder: Path) -> Path:
 
 
 def run(options: Namespace) -> None:
-    ops = [find_op(name) for name in options.ops or _registry.names(_registry.OPS)]
+    ops = [find_buildable(name) for name in options.ops or _registry.names(_registry.OPS)]
     targets = selection.shared_out(options.backend or ["cpu"], options.target or [])
     archive = Archive.new(options.name or "-".join(["opkiln-prebuilt", *sorted(targets)]))
     folder = _ready(options.out)

@@ -62,6 +62,11 @@ class Dispatcher:
         if "router" in vars(self):
             self.router.unavailable.clear()
 
+    def forget_plans(self) -> None:
+        self.shortcut = lambda args: None
+        for plans in (self._runs, self._calls, self._batches, self._vendor_calls):
+            plans.clear()
+
     def _key(self, fingerprint: Hashable, values: Sequence[Any]) -> Hashable:
         if self._options and fingerprint is not None:
             return fingerprint, *[values[position] for position in self._options]
@@ -154,6 +159,8 @@ class Dispatcher:
         device = adapter.device(lead)
         if device == "cpu" and not (self._pinned and self._pinned.emulated):
             return None
+        if self.router.replacement(device):  # it takes numbers
+            return None
         from opkiln._runtime import device_scalars
 
         names = device_scalars.names_on(device, self._signature, adapter, values)
@@ -197,7 +204,7 @@ class Dispatcher:
         if known := self._calls.get(key):
             return known
         arguments = Arguments(self._definition, adapter, values)
-        call = PlainCall(arguments) if arguments.is_empty else self.router.kernel(arguments, values)
+        call = PlainCall(arguments) if arguments.is_empty else self.router.route(arguments, values)
         if isinstance(call, str):
             # Not remembered, so that each such call heeds OPKILN_FALLBACK.
             plain = PlainCall(arguments)
@@ -212,9 +219,8 @@ class Dispatcher:
 
         With `marked`, autograd hears only of the writes to that many leading InOut arguments.
         """
-        from opkiln._runtime.kernel_call import KernelCall
+        from opkiln._runtime.calls import PlainCall
         from opkiln._runtime.lists import Batch
-        from opkiln._runtime.vendor import VendorCall
 
         signature = self._signature
         structure = signature.structure(zipped.values)
@@ -244,7 +250,7 @@ class Dispatcher:
         if any(call.arguments.needs_gradient for call in calls):
             return lambda: transposed([self._call_unplanned(tuple(zipped.item(n))) for n in range(zipped.count)])
         batch = Batch(adapter, calls, tensors)
-        if all(isinstance(call, KernelCall | VendorCall) or call.arguments.is_empty for call in calls):
+        if all(not isinstance(call, PlainCall) or call.arguments.is_empty for call in calls):
             _remember(self._batches, key, [batch, *known][:_MOST_ALIKE_BATCHES], _MOST_BATCHES)
         return batch.prepare(zipped, tensors, None, marked)
 

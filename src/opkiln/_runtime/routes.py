@@ -1,4 +1,4 @@
-"""Chooses a call's route: a generated kernel, the vendor's fused op, or plain framework ops."""
+"""Chooses a call's route: a hand-written or generated kernel, the vendor's fused op, or plain framework ops."""
 
 from __future__ import annotations
 
@@ -23,7 +23,9 @@ from opkiln._runtime.kernel_call import KernelCall
 if TYPE_CHECKING:
     from opkiln._op import Op
     from opkiln._runtime.arguments import Arguments
+    from opkiln._runtime.calls import Call
     from opkiln._runtime.vendor import VendorOp
+    from opkiln._sources.replacement import Replacement
 
 
 def _callers_stack_level() -> int:
@@ -53,6 +55,7 @@ class Router:
         self._vendor_ops: dict[str, tuple[VendorOp, bool] | None] = {}
         self.unavailable: dict[Hashable, str] = {}
         self._warned: set[str] = set()
+        self.takes_hand_written = pinned is None
 
     def builder(self, arguments: Arguments) -> OpBuilder | str:
         """The builder to ask for a kernel, or the reason why there is none to ask."""
@@ -76,6 +79,27 @@ class Router:
                 return str(error)
             self._builders[device] = builder._or_not_implemented()
         return self._builders[device]
+
+    def replacement(self, device: str) -> Replacement | None:
+        replacements = self._op._replacements
+        return (
+            replacements.get(_registry.backend_for_device(device)) if replacements and self.takes_hand_written else None
+        )
+
+    def hand_written(self, arguments: Arguments) -> Replacement | None:
+        """The user's own kernel, if it takes this call."""
+        replacement = self.replacement(arguments.device)
+        return replacement if replacement and not _why_no_kernel(arguments) and replacement.accepts(arguments) else None
+
+    def route(self, arguments: Arguments, values: Sequence[Any]) -> Call | str:
+        if (replacement := self.hand_written(arguments)) is None:
+            return self.kernel(arguments, values)
+        from opkiln._sources.replacement import HandWrittenCall
+
+        call = HandWrittenCall(arguments, replacement, self)
+        if arguments.needs_gradient:  # autograd asks at once what the backward pass reads
+            call.generated(values)
+        return call
 
     def kernel(self, arguments: Arguments, values: Sequence[Any]) -> KernelCall | str:
         """The call's kernel, built and checked if need be, or the reason why it has none."""
@@ -111,6 +135,8 @@ class Router:
     def vendor_for(self, arguments: Arguments) -> tuple[VendorOp, bool] | None:
         """The same for a call, with the user's preference taken into account."""
         found = None if arguments.is_empty or _why_no_kernel(arguments) else self.vendor_op(arguments.device)
+        if found and self.hand_written(arguments):
+            return None
         return found and (found[0], found[1] and not _settings.prefer_generated())
 
     def allow_fallback(self, reason: str) -> None:

@@ -18,6 +18,7 @@ from opkiln._runtime.kernel_call import KernelCall
 from opkiln._runtime.layout import dense_strides
 from opkiln._selftest.cases import Layout
 from opkiln._selftest.data import rounded
+from opkiln._sources.replacement import HandWrittenCall, Replacement
 
 _MARGIN = 512  # elements on each side: many vectors' worth, and it keeps the buffer's alignment
 _MIXED: tuple[Layout, ...] = ("gaps", "dense", "transposed", "offset", "stepped")
@@ -57,16 +58,22 @@ class Memory:
         self._adapter, self._device = adapter, device
         self._allocated: dict[int, Placed] = {}
         self._fills = 0
+        self.hand_written: Replacement | None = None  # that this case has run
         self._guarding = copy.copy(adapter)
         self._guarding.allocator = self._allocator  # type: ignore[method-assign]
 
     def reset(self) -> None:
         """Start afresh, so that a case does not depend on those before it."""
         self._allocated.clear()
+        self.hand_written = None
         self._fills = 0
 
     def guarded(self, call: Call, values: Sequence[Any]) -> Call:
         """The same kernel, with margins round the results that it allocates."""
+        if isinstance(call, HandWrittenCall):
+            self.hand_written = call.replacement
+            arguments = Arguments(call.arguments.definition, self._guarding, values)
+            return HandWrittenCall(arguments, call.replacement, call.router)
         if not isinstance(call, KernelCall):
             return call
         return KernelCall(Arguments(call.arguments.definition, self._guarding, values), call._library, call.launcher)

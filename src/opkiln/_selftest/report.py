@@ -32,6 +32,7 @@ class OpReport:
     result: Literal["passed", "failed", "inconclusive", "not built", "not implemented"] = "passed"
     cases: int = 0  # those that compared something or failed
     blank: int = 0  # those with no valid data, or with no finite result to compare
+    hand_written: int = 0  # those of `cases` that ran the user's own kernel
     worst: float = 0.0  # the largest error, as a fraction of its tolerance
     reason: str | None = None  # for a result that no single case explains
     failures: list[Failure] = field(default_factory=list)

@@ -15,6 +15,7 @@ from opkiln._selftest.bounds import Bounded
 from opkiln._selftest.cases import Case
 from opkiln._selftest.data import Maker, Sample, rounded, seeded
 from opkiln._selftest.memory import Memory, Placed, same_bits
+from opkiln._sources.replacement import HandWrittenCall
 
 _LIST_LENGTHS = (1, 64, 7, 1025, 33, 4097, 256, 2)
 
@@ -84,7 +85,7 @@ class Trial:
     def _plan(self, inputs: Sequence[Placed], sample: Sample) -> Call:
         values = self._values([each.tensor for each in inputs], sample.scalars)
         call = self._kernels.plan(values)
-        if not isinstance(call, KernelCall) and not call.arguments.is_empty:
+        if not isinstance(call, KernelCall | HandWrittenCall) and not call.arguments.is_empty:
             raise Mismatch("the call would not run the generated kernel")
         return self._memory.guarded(call, values)
 

@@ -83,7 +83,7 @@ class SourceBuilder:
 
     @property
     def backend(self) -> str:
-        return self._backend_for(self._project()).backend
+        return self._requested_backend or self._project().backend or "cpu"
 
     @property
     def target(self) -> str:
@@ -186,16 +186,20 @@ class SourceBuilder:
         found = self._project()
         return recipe_for(found, self._backend_for(found))
 
-    def _obtain(self, verbose: bool) -> tuple[Project, cache.Entry]:
+    def _check_accepted(self, verbose: bool) -> None:
         if type(self).is_compatible is not SourceBuilder.is_compatible and not self.is_compatible(verbose):
             raise CannotBuildError(f"{self.name} cannot be built: {self.reason or 'its own is_compatible says so.'}")
+
+    def _obtain(self, verbose: bool, from_wheels: bool = True) -> tuple[Project, cache.Entry]:
+        self._check_accepted(verbose)
         history, problem = History(), ""
         for _ in range(_MOST_ATTEMPTS):
             if problem:
                 _settings.announce(f"{problem}; building again.")
             found = self._project()
+            recipe = recipe_for(found, self._backend_for(found), history)
             try:
-                return found, obtain(recipe_for(found, self._backend_for(found), history), verbose)
+                return found, obtain(recipe if from_wheels else recipe._replace(wanted=None), verbose)
             except TryAgain as error:
                 problem = str(error)
         raise BuildError(f"{problem}, and {_MOST_ATTEMPTS} builds in a row were of no use. Try again once it is still.")

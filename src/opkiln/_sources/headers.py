@@ -55,6 +55,16 @@ def _existing(folder: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if name.partition("/")[0] in tops and os.access(f"{folder}/{name}", os.F_OK)]
 
 
+def portable(record: Record) -> Record:
+    """For a wheel: without the headers of the machine that built it."""
+    return {
+        **record,
+        "system": {},
+        "system_digest": "",
+        "namesakes": [n for n in record["namesakes"] if n[0].isdigit()],
+    }
+
+
 class Places(NamedTuple):
     own: Sequence[Path]  # the user's, labelled by position
     system: Mapping[str, Path] | None  # None where no compiler is at hand to say

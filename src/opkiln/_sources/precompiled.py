@@ -20,7 +20,7 @@ _GUARD = re.compile(r"\s*#\s*(endif|pragma\s+once|(ifndef|define)\s+\w+_H(PP)?_*
 # torch's C++ training API is much of what torch/extension.h costs, and few extensions use it.
 _TRAINING = ("nn", "optim", "data")
 _NAMES_TRAINING = re.compile(r"\b(nn|optim)\b|\bdata\s*::|\btorch\s*(::|/)\s*data\b|\bnamespace\s+data\b")
-MISSES_TRAINING = re.compile(r"error.*(torch::(nn|optim|data)\b|'(nn|optim|data)')")
+MISSES_TRAINING = re.compile(r"error.*(torch::(nn|optim|data)\b|'(nn|optim|data)')|FAILED: .*\.gch")
 
 
 class Header(NamedTuple):
@@ -40,9 +40,10 @@ def _stand_in(torch: TorchBuild, part: str) -> str:
     api = torch.include_dirs["torch-api"]
     inner, outer = [f"torch/{part}.h"], {}
     for name in inner:
-        for _, included in scan.INCLUDE.findall(scan.code(scan.read(api / name))):
+        for _, spelt in scan.INCLUDE.findall(scan.code(scan.read(api / name))):
+            included = spelt.removeprefix("torch/csrc/api/include/")
             if not re.match(rf"torch/({'|'.join(_TRAINING)})[/.]", included):
-                outer[included] = f"#if __has_include(<{included}>)\n#include <{included}>\n#endif\n"
+                outer[included] = f"#if __has_include(<{spelt}>)\n#include <{spelt}>\n#endif\n"
             elif included not in inner:
                 inner.append(included)
     return "#pragma once\n" + "".join(outer.values())
