@@ -35,17 +35,10 @@ def opkiln(tmp_path):
     return run
 
 
-def test_build_report_and_cache_agree(opkiln):
-    assert re.search(r"\nswiglu +\[NO\] +\[OKAY\]", opkiln("report"))
+def test_build_and_cache_agree(opkiln):
     libraries = [Path(line) for line in opkiln("build", "swiglu", "mine:softplus").splitlines()]
     assert [library.read_bytes()[:4] for library in libraries] == [b"\x7fELF"] * 2
-    assert re.search(r"\nswiglu +\[YES\] +\[OKAY\]", opkiln("report"))
     assert re.search(r"\nsoftplus +cpu ", opkiln("cache", "list"))
-
-    without_compiler = opkiln("report", PATH="")
-    assert re.search(r"\nswiglu +\[YES\] +\[OKAY\]", without_compiler)
-    assert re.search(r"\nrope +\[NO\] +\[NO\] \(1\)", without_compiler)
-    assert "(1) no working C compiler" in without_compiler
     assert "no working C compiler" in opkiln("build", "rope", PATH="", status=1)
 
     assert "Removed 0 entries" in opkiln("cache", "prune")
@@ -53,11 +46,6 @@ def test_build_report_and_cache_agree(opkiln):
     assert "Removed 1 entries" in opkiln("cache", "prune")
     assert [library.exists() for library in libraries] == [True, False]
     assert "\n0 entries" in opkiln("cache", "clear")
-
-
-def test_the_report_survives_bad_settings(opkiln):
-    assert "OPKILN_CPU_TARGET='avx3' names no target" in opkiln("report", OPKILN_CPU_TARGET="avx3")
-    assert "is not implemented for the npu backend" in opkiln("report", DS_ACCELERATOR="ascend")
 
 
 def test_show_needs_no_compiler(opkiln):

@@ -65,16 +65,27 @@ def find(candidates: Sequence[Sequence[str]], trial: Trial, remedy: str) -> Comp
     """CC if it is set, else the first candidate that works."""
     if explicit := _settings.c_compiler():
         try:
-            return _prove(explicit, trial)
+            return _taken(_prove(explicit, trial), "CC names it")
         except Unusable as problem:
+            trials.watcher.weighed(" ".join(explicit), "refused", str(problem))
             raise SettingError(f"CC={' '.join(explicit)!r} {problem}. Mend it, or unset it.") from None
     refusals = []
-    for command in candidates:
+    names = ["zig" if _is_zig(command) else command[0] for command in candidates]
+    for number, (name, command) in enumerate(zip(names, candidates, strict=True)):
         try:
-            return _prove(command, trial)
+            compiler = _taken(_prove(command, trial), "it is the first to pass a trial build")
         except Unusable as problem:
-            refusals.append(f"{'zig' if _is_zig(command) else command[0]} {problem}")
+            trials.watcher.weighed(name, "refused", str(problem))
+            refusals.append(f"{name} {problem}")
+        else:
+            trials.watcher.unneeded(names[number + 1 :])
+            return compiler
     raise CannotBuildError(f"no working C compiler: {'; '.join(refusals)}. {remedy}")
+
+
+def _taken(compiler: Compiler, reason: str) -> Compiler:
+    trials.watcher.weighed(str(compiler), "taken", reason)
+    return compiler
 
 
 def _prove(words: Sequence[str], trial: Trial) -> Compiler:

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from opkiln import _settings
 from opkiln._build import folders
@@ -18,21 +18,44 @@ class Unusable(Exception):
     """Its message goes on from the program's name."""
 
 
+class Watcher:
+    """Sees each trial and each choice of compiler. This one changes nothing; the report has its own."""
+
+    def recall(self, key: str, ask: Callable[[], Any]) -> Any:
+        return ask()
+
+    def limit(self, seconds: float) -> float:
+        """Called as each command starts."""
+        return seconds
+
+    def weighed(self, candidate: str, verdict: Literal["taken", "refused"], reason: str) -> None:
+        pass
+
+    def unneeded(self, candidates: Iterable[object]) -> None:
+        """Those after the one that was taken. Listing them can cost time."""
+
+
+watcher = Watcher()
+
+
 def stamps(programs: Iterable[str | Path]) -> list[tuple[int, ...]]:
     """These change when a file does, and cost no reading."""
     return [(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in map(os.stat, programs)]
 
 
-def forget() -> None:
+def forget(key: str = "*") -> None:
     """After a failed build: a compiler can lose its linker or headers while its own file stays the same."""
-    for passed in (folders.writable_root() / "compilers").glob("*.json"):
+    for passed in (folders.writable_root() / "compilers").glob(f"{key}.json"):
         with contextlib.suppress(OSError):
             passed.unlink()
 
 
 def remembered(key: str, attempt: Callable[[Path], Any]) -> Any:
     """What `attempt` returned, in a folder of its own, now or earlier. A failure is never remembered."""
+    return watcher.recall(key, lambda: _remembered(key, attempt))
 
+
+def _remembered(key: str, attempt: Callable[[Path], Any]) -> Any:
     def stored() -> Any:
         for root in folders.readable_roots():
             with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
@@ -73,7 +96,7 @@ def output(
 
     from opkiln._build.ninja import first_diagnostic, ran_out_of_space
 
-    seconds = seconds or _SECONDS
+    seconds = watcher.limit(seconds or _SECONDS)
     try:
         done = subprocess.run(
             command,
@@ -84,7 +107,7 @@ def output(
             timeout=seconds,
         )
     except subprocess.TimeoutExpired:
-        raise Unusable(f"did not finish in {seconds} s") from None
+        raise Unusable(f"did not finish in {seconds:g} s") from None
     except OSError as error:
         raise Unusable(f"cannot be started ({error.strerror})") from None
     printed, said = done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")

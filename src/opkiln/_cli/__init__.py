@@ -32,7 +32,7 @@ def find_op(name: str) -> OpLike:
 def find_buildable(name: str) -> "OpLike | SourceBuilder":
     module, colon, attribute = name.partition(":")
     if not colon:
-        op = _registry.catalogue_op(name)
+        op = _registry.load(_registry.OPS, name) or _registry.load(_registry.SOURCES, name) or _registry.catalogue_op(name)
     else:
         if str(Path.cwd()) not in sys.path:  # as `python -m` has it
             sys.path.insert(0, str(Path.cwd()))
@@ -64,6 +64,12 @@ def _days(text: str) -> float:
     return float(text)
 
 
+def _seconds(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal() or not 0 < float(text) <= 86400:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, above 0 and up to a day")
+    return float(text)
+
+
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="opkiln", description="Build, inspect, check and time fused ops.")
     top.add_argument("--version", action="version", version=f"opkiln {VERSION}")
@@ -72,7 +78,15 @@ def parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
-    command("report", "Show which ops are built or can be, and with what.")
+    report = command("report", "Show which ops are built or can be, and with what.")
+    report.add_argument("--backend", metavar="B", help="for the op table, --require and --verify (default: the usual)")
+    report.add_argument("--require", metavar="OP", action="append", help="exit with 1 unless this op is compatible")
+    report.add_argument("--verify", action="store_true", help="build, load and check the required ops, or else all")
+    report.add_argument("--json", action="store_true", help="print the report as JSON")
+    report.add_argument("--refresh", action="store_true", help="try every compiler again")
+    report.add_argument("--timeout", type=_seconds, default=60, metavar="S", help="for each probe (default: 60)")
+    for flag, hidden in (("hide_operator_status", "the op tables"), ("hide_errors_and_warnings", "reasons and fixes")):
+        report.add_argument(f"--{flag}", f"--{flag.replace('_', '-')}", action="store_true", help=f"leave out {hidden}")
     build = command("build", "Build ops into the cache, and print each library's path.")
     build.add_argument("ops", nargs="+", metavar="OP", help=_OP_HELP)
     show = command("show", "Print an op's generated source. Needs no compiler.")

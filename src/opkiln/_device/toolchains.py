@@ -70,14 +70,21 @@ def plan(toolchain: Toolchain, files: dict[str, str], sources: Sequence[str], ex
 
 def first_working(candidates: Iterable[Toolchain | str], trial_name: str, trial_text: str, remedy: str) -> Proven:
     refusals = []
+    candidates = iter(candidates)
     for toolchain in candidates:
         if isinstance(toolchain, str):
+            trials.watcher.weighed("", "refused", toolchain)
             refusals.append(toolchain)
             continue
         try:
-            return _prove(toolchain, trial_name, trial_text)._replace(passed_over=refusals)
+            proven = _prove(toolchain, trial_name, trial_text)._replace(passed_over=refusals)
         except trials.Unusable as problem:
+            trials.watcher.weighed(str(toolchain), "refused", str(problem))
             refusals.append(f"{toolchain} {problem}")
+        else:
+            trials.watcher.weighed(str(toolchain), "taken", toolchain.why or "it is the first to pass a trial build")
+            trials.watcher.unneeded(each for each in candidates if not isinstance(each, str))
+            return proven
     raise CannotBuildError(f"no working compiler: {'; '.join(refusals) or 'none was found'}. {remedy}")
 
 

@@ -88,9 +88,10 @@ class CParameter:
         parameter = self._parameter
         pairs = zip(self._values, parameter.choices, strict=True)
         choices = ", ".join(f"{{{c_text.literal(int(value))}, {c_string(repr(choice))}}}" for value, choice in pairs)
+        table = f"(const okl_choice[]){{{choices}}}" if choices else "0"
         return (
             f"{c_string(parameter.name)}, OKL_{parameter.role.upper()}, {_KINDS[parameter.kind]}, "
-            f"{parameter.optional:d}, {len(parameter.choices)}, {f'(const okl_choice[]){{{choices}}}' if choices else 0}"
+            f"{parameter.optional:d}, {len(parameter.choices)}, {table}"
         )
 
     @property

@@ -1,0 +1,177 @@
+"""How the report asks compilers and frameworks: as a build does, but with less patience and more memory."""
+
+import contextlib
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable
+from importlib import import_module, metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+from opkiln import _registry, _settings
+from opkiln._build import folders, trials
+from opkiln._build.plan import key_of
+from opkiln._builder import OpBuilder
+from opkiln._errors import OpkilnError
+from opkiln._report import workers
+from opkiln._version import VERSION
+
+_QUICK_FAILURE = 0.2  # seconds. One that costs less is simply tried again
+_FAILURE_LASTS = 3600
+_SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH")
+_AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+_IMPORT_SETTINGS = ("LD_LIBRARY_PATH", "LD_PRELOAD", "ASCEND_HOME_PATH", "ASCEND_OPP_PATH", _AUTOLOAD)
+
+
+class Watcher(trials.Watcher):
+    """A build never remembers a failed trial. The report remembers slow ones, and says when it has."""
+
+    def __init__(self, seconds: float, retries_failures: bool, retries_passes: bool) -> None:
+        self.seconds, self._retries_failures, self._retries_passes = seconds, retries_failures, retries_passes
+        self.candidates: list[dict[str, str]] = []
+        self.recalled_a_failure = False
+        self._answers: dict[str, Any] = {}
+
+    def limit(self, seconds: float) -> float:
+        workers.show_life()
+        return min(seconds, self.seconds)
+
+    def recall(self, key: str, ask: Callable[[], Any]) -> Any:
+        if key not in self._answers:
+            self._answers[key] = self._answer(key, ask)
+        if isinstance(answer := self._answers[key], trials.Unusable):
+            raise answer
+        return answer
+
+    def _answer(self, key: str, ask: Callable[[], Any]) -> Any:
+        place = folders.writable_root() / "compilers"
+        note = place / f"{key_of(key, list(map(_settings.setting, _SEARCH_PATHS)))}.failed"
+        if not self._retries_failures and not (place / f"{key}.json").exists():
+            with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+                failure = json.loads(note.read_bytes())
+                had_as_long = failure["seconds"] >= self.seconds or not failure["timed_out"]
+                if had_as_long and 0 <= time.time() - note.stat().st_mtime < _FAILURE_LASTS:
+                    self.recalled_a_failure = True
+                    return trials.Unusable(str(failure["problem"]))
+        if self._retries_passes:
+            trials.forget(key)
+        with contextlib.suppress(OSError):
+            note.unlink()
+        started = time.monotonic()
+        try:
+            return ask()
+        except trials.Unusable as problem:
+            if (took := time.monotonic() - started) > _QUICK_FAILURE:
+                failure = {"problem": str(problem), "seconds": self.seconds, "timed_out": took >= self.seconds}
+                with contextlib.suppress(OSError):
+                    place.mkdir(exist_ok=True)
+                    note.write_text(json.dumps(failure))
+            return problem
+
+    def weighed(self, candidate: str, verdict: Literal["taken", "refused", "not needed"], reason: str) -> None:
+        if not candidate:  # a backend words its own refusals, as "NAME is ..." or "NAME needs ..."
+            cut = min((at for verb in (" is ", " needs ") if (at := reason.find(verb)) > 0), default=reason.find(" "))
+            candidate, reason = reason[:cut], reason[cut + 1 :]
+        if (entry := {"name": candidate, "verdict": verdict, "reason": reason}) not in self.candidates:
+            self.candidates.append(entry)
+
+    def unneeded(self, candidates: Iterable[object]) -> None:
+        if not any(each["verdict"] == "not needed" for each in self.candidates):
+            with contextlib.suppress(OpkilnError):
+                for candidate in candidates:
+                    self.weighed(str(candidate), "not needed", "an earlier one works")
+
+
+def package_version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _origin(package: str) -> Path | None:
+    with contextlib.suppress(ImportError, ValueError):
+        if (spec := find_spec(package)) and spec.origin:
+            return Path(spec.origin)
+    return None
+
+
+def _imported(packages: list[str], then: Callable[[], Any], autoload: bool) -> dict[str, Any]:
+    if not autoload:
+        os.environ[_AUTOLOAD] = "0"
+    try:
+        for package in packages:
+            import_module(package)
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        return {"problem": workers.in_words(cause).strip().splitlines()[0][:300]}
+    return {"answer": then()}
+
+
+def _after_importing(packages: list[str], question: object, then: Callable[[], Any], seconds: float) -> Any:
+    """What `then` gives in a process that has imported these. That takes seconds, so it is remembered."""
+
+    def attempt(autoload: bool) -> dict[str, Any]:
+        workers.show_life()
+        [[result]] = workers.run([[workers.Step("torch", lambda: _imported(packages, then, autoload), seconds)]])
+        if isinstance(result, workers.Failed):
+            return {"problem": result.what if result.raised else f"it {result.what}"}
+        return dict(result)
+
+    def ask(folder: Path) -> Any:
+        if "answer" in (result := attempt(True)):
+            return result["answer"]
+        problem = result["problem"].rstrip(".")
+        extensions = sorted({each.module.partition(".")[0] for each in metadata.entry_points(group="torch.backends")})
+        if packages == ["torch"] and extensions and "answer" in attempt(False):
+            script = "Run `source set_env.sh` in CANN's folder" if "torch_npu" in extensions else "Set up its toolkit"
+            raise trials.Unusable(
+                f"{' or '.join(extensions)} breaks `import torch` ({problem}). "
+                f"{script}, or set {_AUTOLOAD}=0 to use torch alone."
+            )
+        raise trials.Unusable(f"{packages[-1]} cannot be imported ({problem}). Install it again, or mend that cause.")
+
+    origins = [origin for package in packages if (origin := _origin(package))]
+    searched = [Path(each) for each in (_settings.setting("LD_LIBRARY_PATH") or "").split(os.pathsep) if each]
+    # A folder's stamp changes when anything is installed in it.
+    places = [*origins, *(origin.parent.parent for origin in origins), *searched, Path("/etc/ld.so.cache")]
+    stamps = trials.stamps(place for place in places if os.access(place, os.F_OK))
+    settings = list(map(_settings.setting, _IMPORT_SETTINGS))
+    path = [each for each in sys.path if each not in ("", str(Path.cwd()))]
+    return trials.remembered(key_of("import", VERSION, sys.executable, path, packages, question, stamps, settings), ask)
+
+
+def torch_problem(seconds: float) -> str | None:
+    """Why torch, which is installed, cannot be imported."""
+    if "torch" in sys.modules or not _origin("torch"):
+        return None
+    try:
+        _after_importing(["torch"], None, lambda: None, seconds)
+    except trials.Unusable as problem:
+        return str(problem)
+    return None
+
+
+def vendor_ops(backend: type[OpBuilder], seconds: float) -> dict[str, str]:
+    """The vendor's name for each of opkiln's own ops that it has. Raises Unusable without the backend's framework."""
+    packages = list(filter(None, ["torch", getattr(backend, "torch_package", None)]))
+    for package in packages:
+        if package not in sys.modules and not _origin(package):
+            raise trials.Unusable(f"{backend.backend} devices need {package}, which is not installed. Install it.")
+
+    def names() -> dict[str, str]:
+        ops = [op for name in own_ops() for op in _registry.catalogue_op(name)._ops]
+        return {f"{op.__module__}:{op.__name__}": vendor.name for op in ops if (vendor := backend.vendor_op(op))}
+
+    if len(packages) == 1 and not backend.vendor_ops_first and "vendor_op" not in vars(backend):
+        return {}
+    return dict(_after_importing(packages, backend.backend, names, seconds))
+
+
+def own_ops() -> list[str]:
+    return [name for group, name in _registry._own() if group == _registry.OPS]
