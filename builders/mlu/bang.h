@@ -117,7 +117,6 @@ class okl_chip : public okl_plain_chip<okl_chip> {
 
 #if __BANG_ARCH__ >= 592 /* the MLU370 has only a reciprocal, which is lost where the divisor is huge */
     OKL_DEVICE void div(okl_tile to, okl_tile a, okl_tile b, int32_t n) { __bang_div((float *)to, (float *)a, (float *)b, n); }
-    OKL_DEVICE void count_up(okl_tile to, int32_t first, int32_t n) { __bang_incseq((int32_t *)to, n), add_scalar(to, to, first, n); }
 #endif
     OKL_DEVICE void abs(okl_tile to, okl_tile x, int32_t n) { __bang_abs((float *)to, (float *)x, n); }
     OKL_DEVICE void sqrt(okl_tile to, okl_tile x, int32_t n) { __bang_sqrt((float *)to, (float *)x, n); }
@@ -138,6 +137,11 @@ class okl_chip : public okl_plain_chip<okl_chip> {
 
     OKL_DEVICE void bit_and(okl_tile to, okl_tile a, okl_tile b, int32_t n) { __bang_band((int8_t *)to, (int8_t *)a, (int8_t *)b, 4 * n); }
     OKL_DEVICE void bit_or(okl_tile to, okl_tile a, okl_tile b, int32_t n) { __bang_bor((int8_t *)to, (int8_t *)a, (int8_t *)b, 4 * n); }
+
+    OKL_DEVICE void count_up(okl_tile to, int32_t first, int32_t n) {
+        plain::count_up(to, first, n < 8 ? n : 8);
+        for (int32_t done = 8; done < n; done *= 2) add_scalar(to + 4 * done, to, done, n - done < done ? n - done : done);
+    }
 
     /* With masks of bits: multiplying by the comparison would let the other side's NaN through. */
     template <int Test, class Right, class Otherwise>

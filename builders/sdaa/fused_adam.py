@@ -68,9 +68,6 @@ def for_op(
             lists = [[call[tensor] for call in group] for tensor in _TENSORS]
             with torch.no_grad(), getattr(torch, device.type).device(device.index):
                 launch(lists, step)
-            # The vendors' schemas do not say that they write, so autograd has not heard of it.
-            for tensor in (each for written in lists[1:] for each in written if not each.is_inference()):
-                torch.autograd.graph.increment_version(tensor)
 
     return VendorOp(
         name, lambda call: _means_the_same(call) and takes(call["param"]), lambda call: run_many([call]), run_many

@@ -177,11 +177,6 @@ void __bang_move(void *to, const void *from, int bytes) {
     each_lane(__func__, static_cast<char *>(to), bytes, [](char x) { return x; }, static_cast<const char *>(from));
 }
 
-void __bang_incseq(int32_t *to, int n) {
-    int32_t next = 0;
-    each_lane(__func__, to, n, [&] { return next++; });
-}
-
 float __bang_sum(const float *x, int n) {
     use(x, n, sizeof *x, Scratchpad::READ, __func__);
     float sums[32] = {}, sum = 0; // as many as the vector unit has lanes

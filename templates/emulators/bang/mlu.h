@@ -77,7 +77,6 @@ void __bang_argmin(float *to, const float *x, int n);
 
 #if !defined(__BANG_ARCH__) || __BANG_ARCH__ >= 592
 void __bang_div(float *to, const float *a, const float *b, int n);
-void __bang_incseq(int32_t *to, int n);
 void __bang_bfloat162float(float *to, const bfloat16_t *from, int n);
 void __bang_float2bfloat16_rn(bfloat16_t *to, const float *from, int n);
 #endif
