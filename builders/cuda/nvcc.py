@@ -6,7 +6,7 @@ from typing import NamedTuple
 from opkiln import SettingError
 from opkiln.backend import Toolchain
 
-from .._gpu_compilers import dotted, installed, numbers, users_flags
+from .._gpu_compilers import dotted, followed, installed, numbers, users_flags
 from .._gpus import torch_built_with
 from . import driver, targets
 from .hosts import Host, hosts
@@ -18,6 +18,7 @@ _DEVICE_FLAGS = ("-std=c++17", "-fmad=false")
 _HOST_FLAGS = ("-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-strict-aliasing")
 # Each library keeps its runtime to itself, so torch's, of whatever release, never meets it.
 _LINK_FLAGS = ("-shared", "-Wl,--as-needed,--exclude-libs,ALL,-z,defs")
+_GET_HOST = "install one, or name it in CUDAHOSTCXX"
 
 
 class _Choice(NamedTuple):
@@ -86,7 +87,8 @@ def _with_each_host(choice: _Choice, others: list[_Choice]) -> Iterator[Toolchai
     why = "it " + "; it ".join([toolkit.found.origin, *(merit for merit, has in choice.merits.items() if has)])
     if others:
         why += ". Next in line: " + ", ".join(f"{other.toolkit} ({other.toolkit.command})" for other in others)
-    refused, any_accepted = [], False
+    refused: list[Host] = []
+    any_accepted = False
     for host in hosts(toolkit.command.parent):
         if toolkit.host_range.accepts(host):
             any_accepted = True
@@ -100,14 +102,16 @@ def _with_each_host(choice: _Choice, others: list[_Choice]) -> Iterator[Toolchai
     need = f"needs {toolkit.host_range} as its host compiler"
     if refused and refused[0].is_demanded and not others:
         raise SettingError(f"{toolkit} {need}, not {refused[0]}. Mend {refused[0].variable}, or unset it.")
-    present = f"this machine has only {', '.join(map(str, refused))}" if refused else "none was found"
-    yield f"{toolkit} ({toolkit.command}) {need}, and {present}: install one, or name it in CUDAHOSTCXX"
+    yield f"{toolkit} ({toolkit.command}) {need}, and this machine has only {', '.join(map(str, refused))}: {_GET_HOST}"
 
 
 def toolchains(target: str) -> Iterator[Toolchain | str]:
     wanted = targets.codes(target)
     choices: dict[object, _Choice] = {}
     for found in installed(PLACES):
+        if not any(hosts(followed(found.path).parent)):  # and then nvcc says nothing of itself
+            yield f"{found.path} needs g++ or clang++ as its host compiler: {_GET_HOST}"
+            continue
         try:
             toolkit = inspected(found)
             choices.setdefault(toolkit.folder, _weighed(toolkit, wanted))

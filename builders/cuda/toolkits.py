@@ -85,6 +85,8 @@ def inspected(found: Found) -> Toolkit:
     libraries = [top / name for top in tops for name in ("lib64", "lib")]
     libraries += map(Path, re.findall(r'"-L([^"]+)"', listing) + re.findall(r"\s-L(\S+)", listing))
     includes = [*(top / "include" for top in tops), *map(Path, re.findall(r'"-I([^"]+)"', listing))]
-    configs = filter(Path.is_file, (each / "crt/host_config.h" for each in [*includes, command.parents[1] / "include"]))
+    configs = filter(
+        Path.is_file, (each / "crt/host_config.h" for each in [*includes, command.parent.parent / "include"])
+    )
     host_range = Range.of(next((config.read_text(errors="replace") for config in configs), ""))
     return Toolkit(found, command, folder, version, frozenset(map(int, known)), host_range, _runtime(libraries))

@@ -27,7 +27,7 @@ def _toolchain(found: Found, banner: str, version: tuple[int, ...], target: str,
     clang = re.search(r"clang version (\d\S*)", banner)
     folder = re.search(r"InstalledDir: (.+)", banner)
     behind = [Path(folder[1], name) for name in ("clang", f"clang-{numbers(clang[1])[0]}")] if folder and clang else []
-    runtimes = [file for name in ("lib", "lib64") for file in hipcc.parents[1].glob(f"{name}/libamdhip64.so*")]
+    runtimes = [file for name in ("lib", "lib64") for file in hipcc.parent.parent.glob(f"{name}/libamdhip64.so*")]
     return Toolchain(
         f"hipcc {dotted(version)}" + (f" with clang {clang[1]}" if clang else ""),
         [str(hipcc), *_FLAGS, *offload],

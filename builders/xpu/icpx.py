@@ -30,11 +30,12 @@ def _torchs_release() -> tuple[int, ...]:
 def _toolchains(found: Found, version: tuple[int, ...], why: str) -> Iterator[Toolchain]:
     icpx = followed(found.path)
     # The old kind of search path also serves the runtime's own libraries, so no setvars.sh is needed.
-    search = f"-Wl,--disable-new-dtags,-rpath,{icpx.parents[1] / 'lib'}"
+    search = f"-Wl,--disable-new-dtags,-rpath,{icpx.parent.parent / 'lib'}"
     plain = Toolchain(
         f"icpx {dotted(version)}",
         [str(icpx), *_SHARED_FLAGS, *_FLAGS],
-        [str(icpx), *_SHARED_FLAGS, "-shared"],
+        # The driver then compiles only the kernels that are used, and not every dtype's.
+        [str(icpx), *_SHARED_FLAGS, "-fsycl-device-code-split=per_kernel", "-shared"],
         [search],
         programs=[str(file) for file in icpx.parent.glob("compiler/clang")],
         why=why,

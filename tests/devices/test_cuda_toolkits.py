@@ -160,6 +160,12 @@ def test_a_host_compiler_out_of_range_is_replaced_or_the_range_is_named(machine,
         assert (chosen().compiler[1:3], chosen().linker[0]) == (("-ccbin", host), host)
 
 
+def test_a_machine_with_no_host_compiler_is_told_so(machine):
+    machine.script("bin/nvcc", f'exec "{machine.toolkit("elsewhere", "12.8")}" "$@"')
+    (machine.bin / "g++").unlink()
+    assert "nvcc needs g++ or clang++ as its host compiler: install one" in builder().reason
+
+
 def test_a_host_compiler_that_cannot_link_gives_way(machine):
     machine.toolkit("usr/local/cuda", "12.8")
     machine.host(failure="ld: cannot find crti.o")
