@@ -204,7 +204,7 @@ class Maker:
         tensors, floats = [], 0
         for tensor, sizes, choice, dtype in zip(program.inputs, all_sizes, ranges, self.variant.dtypes, strict=True):
             if tensor.name in self._device_scalars:
-                values = np.asarray(_scalar(self._device_scalars[tensor.name], style, random), np.float64)
+                values: Any = np.asarray(_scalar(self._device_scalars[tensor.name], style, random), np.float64)
             elif tensor.kind == "float":
                 values = np.asarray(_FLOAT_RANGES[choice](random, sizes, width))
                 if case.values != "random" and (case.values != "heavy-end" or choice < _BOUNDED_FROM):

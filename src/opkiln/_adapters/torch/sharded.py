@@ -5,8 +5,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed._tensor import DTensor, Replicate, Shard
-from torch.distributed._tensor.placement_types import Partial
+from torch.distributed._tensor import DTensor, Partial, Replicate, Shard  # type: ignore[attr-defined]  # as in 2.4
 
 from opkiln._graph.nodes import REDUCTIONS, ROW, UNIFORM, ancestors
 from opkiln._graph.program import Program
