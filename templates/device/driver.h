@@ -210,7 +210,7 @@ static inline const char *okl_refusal(const okl_routine &routine, const okl_word
 }
 
 /* One copy serves all the routines of a file. One for each would take a second to compile. */
-__attribute__((noinline)) static int32_t okl_run(const okl_routine &routine, okl_context *context, int64_t count, const okl_word *items) {
+__attribute__((noinline, unused)) static int32_t okl_run(const okl_routine &routine, okl_context *context, int64_t count, const okl_word *items) {
     if (context->size < (int64_t)sizeof *context) return OKL_BAD_CALL;
     if (context->threads < 1) return okl_report(context, OKL_BAD_CALL, "the context's threads must count the device's cores");
     int64_t needed = 0;

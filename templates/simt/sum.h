@@ -16,9 +16,8 @@ enum { /* words that this family adds to the sum's launch */
     OKL_SUM_IS_LAST
 };
 
-/* A template, so that it is compiled only where it is used. */
-template <int Threads> struct okl_sum_kernel {
-    static constexpr int most_threads = Threads;
+struct okl_sum_kernel {
+    static constexpr int most_threads = OKL_LARGEST_BLOCK;
 
     static OKL_DEVICE int64_t offset(const okl_launch &sum, int32_t axis, int32_t axes, int32_t stride, uint64_t index) {
         int64_t bytes = 0;
@@ -29,7 +28,7 @@ template <int Threads> struct okl_sum_kernel {
 
     static OKL_DEVICE void run(const okl_launch &sum, const okl_thread &thread) {
         const int64_t *const words = sum.words;
-        const int32_t shift = (int32_t)words[OKL_SUM_TILE_SHIFT], tile = 1 << shift, lanes = Threads >> shift;
+        const int32_t shift = (int32_t)words[OKL_SUM_TILE_SHIFT], tile = 1 << shift, lanes = most_threads >> shift;
         const int32_t kept = (int32_t)words[OKL_SUM_KEPT_AXES], summed = (int32_t)words[OKL_SUM_SUMMED_AXES];
         const int64_t width = words[OKL_SUM_WIDTH], terms = words[OKL_SUM_TERMS], parts = words[OKL_SUM_PARTS];
         const int32_t results = words[OKL_SUM_COLUMNS] ? 1 : tile;
@@ -57,7 +56,7 @@ template <int Threads> struct okl_sum_kernel {
                 }
             }
             all[thread.index()] = total;
-            OKL_ROLLED for (int32_t half = Threads / 2; thread.barrier(), half >= results; half >>= 1)
+            OKL_ROLLED for (int32_t half = most_threads / 2; thread.barrier(), half >= results; half >>= 1)
                 if (thread.index() < half) all[thread.index()] = total += all[thread.index() + half];
             if (thread.index() >= results || first_column >= width) continue;
             const bool is_last = words[OKL_SUM_IS_LAST];
@@ -70,17 +69,17 @@ template <int Threads> struct okl_sum_kernel {
     }
 };
 
-template <int Threads> static void okl_start_sum_kernel(okl_context *context, const okl_launch &given) {
+void okl_start_sum(okl_context *context, const okl_launch &given) {
     okl_launch sum = given;
     int64_t *const words = sum.words;
     const bool sums_columns = words[OKL_SUM_COLUMNS];
-    const int64_t most_per_thread = 32;
+    const int64_t most_per_thread = 32, threads = okl_sum_kernel::most_threads;
     words[OKL_SUM_COLUMN_STRIDE] = 4;
     for (bool may_cut = true; !words[OKL_SUM_IS_LAST]; may_cut = false) {
         const int64_t width = words[OKL_SUM_WIDTH], terms = words[OKL_SUM_TERMS];
-        const int64_t wanted_tile = okl_greater(32, Threads / okl_power_of_two(terms));
+        const int64_t wanted_tile = okl_greater(32, threads / okl_power_of_two(terms));
         const int64_t tile = okl_lesser(okl_power_of_two(width), wanted_tile), row_tiles = okl_pieces(width, tile);
-        const int64_t terms_per_thread = okl_pieces(terms, Threads / tile);
+        const int64_t terms_per_thread = okl_pieces(terms, threads / tile);
         int64_t tiles = sums_columns ? 1 : row_tiles, parts = 1;
         if (may_cut) {
             const int64_t spare = okl_greater(context->threads * 8 / (words[OKL_SUM_ROWS] * tiles), 1);
@@ -92,12 +91,10 @@ template <int Threads> static void okl_start_sum_kernel(okl_context *context, co
         words[OKL_SUM_JOBS] = words[OKL_SUM_ROWS] * tiles * parts;
         words[OKL_SUM_IS_LAST] = parts == 1 && (!sums_columns || tiles == 1);
         const int32_t blocks = (int32_t)okl_lesser(words[OKL_SUM_JOBS], OKL_MOST_WORKERS);
-        if ((okl_last_error = okl_start<okl_sum_kernel<Threads>>(context, blocks, Threads, 4 * Threads, sum))) return;
+        if ((okl_last_error = okl_start<okl_sum_kernel>(context, blocks, threads, 4 * threads, sum))) return;
         words[OKL_SUM_TERMS] = parts;
         if (sums_columns) words[OKL_SUM_WIDTH] = tiles, words[OKL_SUM_COLUMN_STRIDE] = 4 * tile;
     }
 }
-
-OKL_INTERNAL void okl_start_sum(okl_context *context, const okl_launch &sum);
 
 #endif

@@ -73,7 +73,7 @@ OKL_DEVICE float okl_shift_for(float peak) { return okl_bits(peak) == 0xff800000
 template <class Row, bool WholeRows, int Operands> struct okl_worker : okl_job {
     const okl_thread &thread;
     const int64_t *record_words, *form_words, *view_words; /* from these, a word lies at a constant offset */
-    int32_t team, member, row_worker;
+    int32_t team, member = 0, row_worker = 0;
     int32_t turn = 0; /* reductions use two sets of slots in turn, so that each needs only one barrier */
     int64_t first_column = 0, span;
 
@@ -92,9 +92,13 @@ template <class Row, bool WholeRows, int Operands> struct okl_worker : okl_job {
     OKL_DEVICE void look_again() {
         OKL_OPAQUE(record);
         OKL_OPAQUE(form);
+        OKL_OPAQUE(values);
+        OKL_OPAQUE(member);
+        OKL_OPAQUE(row_worker);
         record_words = launch.words + record, form_words = launch.words + form, view_words = form_words + OKL_SIZES + rank;
     }
 
+    OKL_DEVICE int32_t value_i32(int32_t slot) const { return (int32_t)((launch.words + values)[slot / 2] >> slot % 2 * 32); }
     OKL_DEVICE int32_t team_size() const { return (int32_t)form_words[OKL_STEP_ROWS] & 0xffff; }
     OKL_DEVICE uint32_t teams() const { return (uint32_t)form_words[OKL_STEP_ROWS] >> 16; }
     OKL_DEVICE Row rows() const { return (Row)form_words[OKL_ROWS]; }

@@ -2,7 +2,7 @@
 #ifndef OKL_EMULATOR_DEVICE_H
 #define OKL_EMULATOR_DEVICE_H
 
-#include "simt.h"
+#include "blocks.h"
 
 #define __device__
 #define __global__

@@ -18,9 +18,9 @@ class SimtFamily(Family):
     folder = "simt"
 
     def _prelude(self, source: LibrarySource) -> list[str]:
-        return ['#include "sum.h"']
+        return ['#include "simt.h"']
 
     def _pieces(self, source: LibrarySource) -> list[str]:
-        from opkiln._families.simt.library import pieces
+        from opkiln._families.simt.library import units
 
-        return pieces(source.routines)
+        return units(source.routines, self.units)

@@ -10,7 +10,7 @@ from opkiln._lowering.schedule import Kernel, Loop, Routine, Store
 
 _PACK_BYTES = 16
 _BYTES_IN_FLIGHT = 32  # for each thread; about what hides the memory's latency
-_ROW_REGISTERS = 80  # of the 128 that a thread of the largest block may have
+_ROW_REGISTERS = 64  # of the 128 that a thread of the largest block may have
 _ROW_COLUMNS = 32  # for each thread. More would only compile more slowly
 _STAGED_SUMS = 16  # for each thread and gradient, so that the largest block stages them in 32 KB
 _MOST_SUMMED = 3  # gradients that the vector kernels sum in registers

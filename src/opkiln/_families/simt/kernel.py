@@ -37,6 +37,14 @@ class KernelCode:
         self.guide = None if general else design.guide
         self.steps = [Step(self, is_edge=False), *([] if self.guide is None else [Step(self, is_edge=True)])]
 
+        # Scalars are read from the launch again for each row, which is cheaper than the registers to keep them.
+        splats = [each for each in kernel.uniform if each in self._value_slots and kernel.level != UNIFORM]
+        derived = [each for each in kernel.uniform if each not in splats]
+        in_rows = [*kernel.before, *kernel.totals, *(v for s in sweeps for v in s.body + s.reductions + s.after)]
+        stores = [*kernel.stores, *(store for sweep in sweeps for store in sweep.stores)]
+        used = {source for each in in_rows for source in each.inputs}.union(*(store.values for store in stores))
+        self.per_row = [each for each in splats if each in used]
+        self.per_block = [v for v in kernel.uniform if v in derived or any(v in each.inputs for each in derived if not each.is_total)]
         # Loads first, so that none waits behind arithmetic on another.
         self.before = sorted(kernel.before, key=lambda each: each.op != "load")
         self.earlier_totals = [each for each in kernel.uniform if each.is_total]
@@ -153,7 +161,7 @@ class Step:
     def prefetches(self, numbers: Iterable[int]) -> list[str]:
         return [
             f"okl_prefetch({self._accesses(n)[0]} + worker.row_step() * worker.strides(0)[{n}], "
-            f"has_next & (offset < left) & ({self._code.given(n)}));"
+            f"(offset < left) & ({self._code.given(n)}));"
             for n in numbers
             if not self._code.general and not self.is_edge
         ]

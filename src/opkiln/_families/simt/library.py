@@ -13,10 +13,8 @@ from opkiln._lowering.c_text import comment, identifier
 from opkiln._lowering.library import Export
 
 _NAME = "@name@"
-_SUM = """void okl_start_sum(okl_context *context, const okl_launch &sum) {
-    okl_start_sum_kernel<OKL_LARGEST_BLOCK>(context, sum);
-}
-"""
+# What things take to compile, in the time of one instruction on one column.
+_KERNEL_COST, _HOST_COST, _SUM_COST = 400, 1500, 400
 _START = """void {0}_start(okl_context *context, int32_t kind, const okl_launch &launch) {{
     okl_start_kind<{0}>(context, kind, launch);
 }}
@@ -26,6 +24,7 @@ _START = """void {0}_start(okl_context *context, int32_t kind, const okl_launch 
 class _Struct(NamedTuple):
     name: str
     text: str
+    cost: int
 
 
 class _Routine:
@@ -44,20 +43,22 @@ class _Routine:
         digest = key_of(text, "" if general else self.export.symbol)[:10]
         stem = identifier(self.export.title.partition(":")[0])
         name = f"okl_{stem}_{digest}_{'general' if general else 'vector'}{number}"
-        return _Struct(name, text.replace(_NAME, name))
+        columns = sum(step.slots * step.pack for step in code.steps)
+        work = sum(len(sweep.body) + len(sweep.reductions) + len(sweep.stores) for sweep in code.sweeps)
+        return _Struct(name, text.replace(_NAME, name), _KERNEL_COST + (columns + 8) * work)
 
-    def text(self) -> str:
+    def piece(self) -> tuple[str, int]:
         symbol, title, routine, _ = self.export
         kernels = [
             (self.kernel(number, general=False) if kernel.loops else None, self.generals[number])
             for number, kernel in enumerate(routine.kernels)
         ]
-        return templates.render("simt/routine.j2", symbol=symbol, title=comment(title), kernels=kernels, **self._context)
+        text = templates.render("simt/routine.j2", symbol=symbol, title=comment(title), kernels=kernels, **self._context)
+        return text, sum(vector.cost for vector, _ in kernels if vector)
 
 
-def pieces(exports: Sequence[Export]) -> list[str]:
+def _general_kernels(routines: Sequence[_Routine]) -> list[tuple[str, int]]:
     """General kernels are rarely run, so those that differ only in floating dtypes are compiled as one."""
-    routines = [_Routine(export) for export in exports]
     groups: dict[tuple[str, int], list[_Routine]] = {}
     for routine in routines:
         floats = [number for number, dtype in enumerate(routine.dtypes) if dtype in KERNEL_FLOATS]
@@ -67,9 +68,21 @@ def pieces(exports: Sequence[Export]) -> list[str]:
     for (_, number), members in groups.items():
         choices = zip(*(member.dtypes for member in members), strict=True)
         varying = [n for n, dtypes in enumerate(choices) if len(set(dtypes)) > 1 and dtypes[0] in KERNEL_FLOATS]
-        name, text = members[0].kernel(number, True, varying)
-        shared[name] = f"{text}\n{_START.format(name)}"
+        name, text, cost = members[0].kernel(number, True, varying)
+        shared[name] = f"{text}\n{_START.format(name)}", cost
         for member in members:
             member.generals[number] = name
-    sums = [_SUM] if any(routine.host.has_sums for routine in routines) else []
-    return [*(routine.text() for routine in routines), *shared.values(), *sums]
+    return list(shared.values())
+
+
+def units(exports: Sequence[Export], count: int) -> list[str]:
+    """At most `count` texts, which take about as long to compile."""
+    routines = [_Routine(export) for export in exports]
+    generals = _general_kernels(routines)
+    has_sums = any(routine.host.has_sums for routine in routines)
+    host = ('#include "sum.h"\n', _HOST_COST + _SUM_COST) if has_sums else ('#include "shape.h"\n', _HOST_COST)
+    costs = dict([host, *(routine.piece() for routine in routines), *generals])
+    shares: list[list[str]] = [[] for _ in range(count)]
+    for text in sorted(costs, key=costs.__getitem__, reverse=True):
+        min(shares, key=lambda share: sum(costs[each] for each in share)).append(text)
+    return ["\n".join(text for text in costs if text in share) for share in shares if share]

@@ -2,7 +2,7 @@
  * barrier shows as a wrong result. The setting "order" arranges blocks, warps and lanes: 0 rising, 1 falling, 2 shuffled. */
 #undef _FORTIFY_SOURCE /* its longjmp refuses to change stacks */
 
-#include "simt.h"
+#include "blocks.h"
 
 #include <setjmp.h>
 #include <sys/mman.h>

@@ -1,7 +1,7 @@
 /* A GPU's blocks, warps and memories on the CPU, under the names that CUDA and HIP share.
  * OKL_EMULATED_WARP is the number of threads in a warp. */
-#ifndef OKL_EMULATOR_SIMT_H
-#define OKL_EMULATOR_SIMT_H
+#ifndef OKL_EMULATOR_BLOCKS_H
+#define OKL_EMULATOR_BLOCKS_H
 
 #include "emulator.h"
 
