@@ -64,7 +64,7 @@ def test_show_needs_no_compiler(opkiln):
         (["build", "os:getcwd"], "is not an op"),
         (["build", "swiglu", "--backend", "cpuu"], "Did you mean 'cpu'"),
         (["build", "swiglu", "--target", "avx"], "has no target 'avx'"),
-        (["show", "swiglu", "--backend", "mlu"], "not implemented for the mlu backend"),
+        (["show", "swiglu", "--backend", "npu", "--target", "310p3"], "not implemented for the npu backend"),
         (["bench", "quantize", "--shape", "2x2"], "cannot make up arguments"),
     ],
 )

@@ -16,7 +16,10 @@
 #ifndef OKL_LAUNCH
 #define OKL_LAUNCH(kernel, blocks, stream, argument) kernel<<<blocks, nullptr, stream>>>(argument)
 #endif
-#define OKL_START(kernel, blocks, context, launch) OKL_LAUNCH(kernel, (uint32_t)(blocks), (aclrtStream)(context)->stream, launch)
+/* An earlier error on this thread, such as an allocation that was retried, is cleared so as not to be taken for ours. */
+#define OKL_START(kernel, blocks, context, launch) \
+    (void)aclrtGetLastError(ACL_RT_THREAD_LEVEL);  \
+    OKL_LAUNCH(kernel, (uint32_t)(blocks), (aclrtStream)(context)->stream, launch)
 
 #include "primitives.h"
 

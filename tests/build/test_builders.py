@@ -44,7 +44,7 @@ def test_a_builder_builds_and_loads(halve, sandbox):
 
 def test_gcc_is_the_first_choice(halve, monkeypatch):
     monkeypatch.delenv("CC")
-    assert CPUOpBuilder._environment()["compiler"].startswith("gcc ")
+    assert CPUOpBuilder("swiglu")._environment()["compiler"].startswith("gcc ")
 
 
 def test_a_loaded_op_never_falls_back(halve, allow_fallback):
@@ -148,8 +148,8 @@ def test_any_other_bad_setting_is_an_error_that_names_it(sandbox, name, code):
     assert sandbox.error(code, **{name: "nonsense"}).startswith(f"SettingError: {name}='nonsense'")
 
 
-def test_a_backend_that_is_not_installed_gives_the_stand_in():
-    builder = opkiln.get_builder("swiglu", backend="ascend")
+def test_a_chip_that_lacks_the_op_gives_the_stand_in():
+    builder = opkiln.get_builder("swiglu", backend="ascend", target="Ascend310P3")
     assert type(builder) is opkiln.NotImplementedBuilder
     assert not builder.is_compatible()
     for attempt in (builder.render, builder.build, builder.load):
@@ -185,9 +185,8 @@ PLUG_IN = """
     class AcmeBuilder(CPUOpBuilder):
         backend = "acme"
 
-        @classmethod
-        def _lacks(cls, op):
-            return None if op is cube else "the chip only cubes"
+        def lacks(self):
+            return None if self.op is cube else "the chip only cubes"
 """
 
 
@@ -204,7 +203,7 @@ def test_a_third_party_backend_and_op_are_found_by_entry_point(sandbox):
         assert cube(np.float32([2])) == 8
         assert opkiln.get_builder("cube", "acme").build().exists()
         assert type(opkiln.get_builder("swiglu", "acme")) is opkiln.NotImplementedBuilder
-        for arguments in [("swiglu", "acme"), ("cube", "mlu"), ("cueb",), ("cube", "acne"), ("lost",)]:
+        for arguments in [("swiglu", "acme"), ("cube", "npu", "310P1"), ("cueb",), ("cube", "acne"), ("lost",)]:
             try:
                 opkiln.get_builder(*arguments).load()
             except opkiln.OpkilnError as error:
