@@ -182,7 +182,9 @@ def user_cache_home() -> Path | None:
 def tool_environment(tool_folder: Path, scratch: Path) -> dict[str, str]:
     """The environment for a compiler: English messages, and its assembler and linker within reach."""
     search_path = os.pathsep.join(filter(None, [os.environ.get("PATH"), str(tool_folder), os.defpath]))
-    return {**os.environ, "PATH": search_path, "LC_ALL": "C", "TMPDIR": str(scratch)}
+    # A compile may start sccache's server, which outlives the build's own scratch folder.
+    has_server = any("sccache" in os.environ.get(name, "") for name in ("CC", "CXX"))
+    return {**os.environ, "PATH": search_path, "LC_ALL": "C", **({} if has_server else {"TMPDIR": str(scratch)})}
 
 
 def those_set() -> dict[str, str]:

@@ -10,7 +10,8 @@ from opkiln import _cli
 from processes import wait_until
 
 LOAD = """
-library = opkiln.load_sources("ab", ["project/src/a.c", "project/src/b.c"], include_dirs=["project/early", "project/late"])
+sources, folders = ["project/src/a.c", "project/src/b.c"], ["project/early", "project/late"]
+library = opkiln.load_sources("ab", sources, include_dirs=folders)
 print("value", library.a() + library.b())
 """
 

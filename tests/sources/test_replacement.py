@@ -156,7 +156,7 @@ def test_selftest_does_not_pass_a_kernel_that_it_never_ran():
 
 
 def test_a_wrong_signature_is_explained():
-    with pytest.raises(opkiln.ArgumentError, match="cannot be given 'wieght'. Did you mean 'weight'"):
+    with pytest.raises(opkiln.ArgumentError, match=r"cannot be given 'wieght'\. Did you mean 'weight'"):
         norm.kernel("cpu")(lambda x, wieght, out: None)
     with pytest.raises(opkiln.ArgumentError, match="`when` cannot be given 'eps'"):
         norm.kernel("cpu", when=lambda eps: True)(lambda out: None)

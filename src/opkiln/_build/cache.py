@@ -123,6 +123,12 @@ def entry_folders() -> Iterator[Path]:
             yield from _children(op_folder)
 
 
+def part_folders() -> Iterator[Path]:
+    for root in folders.readable_roots():
+        for key_folder in _children(root / PARTS):
+            yield from _children(key_folder)
+
+
 def _is_foreign(folder: Path) -> bool:
     try:
         return bool(json.loads((folder / MANIFEST).read_bytes())["format"] != FORMAT)

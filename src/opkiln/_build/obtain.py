@@ -28,8 +28,9 @@ def look_up(recipe: Recipe) -> cache.Entry | str:
     _settings.verbose()  # a bad value would stop the build, so the report must hear of it too
     if entry := prebuilt.find(recipe):
         return entry
-    if recipe.op_key in _adopted and (entry := cache.read(_adopted[recipe.op_key])):
-        return entry
+    adopted = cache.read(_adopted[recipe.op_key]) if recipe.op_key in _adopted else None
+    if adopted and (recipe.is_current is None or recipe.is_current(adopted.manifest["exports"], False)):
+        return adopted
     try:
         if not jit_allowed:
             raise CannotBuildError(

@@ -32,7 +32,8 @@ def find_op(name: str) -> OpLike:
 def find_buildable(name: str) -> "OpLike | SourceBuilder":
     module, colon, attribute = name.partition(":")
     if not colon:
-        op = _registry.load(_registry.OPS, name) or _registry.load(_registry.SOURCES, name) or _registry.catalogue_op(name)
+        op = _registry.load(_registry.OPS, name) or _registry.load(_registry.SOURCES, name)
+        op = op or _registry.catalogue_op(name)
     else:
         if str(Path.cwd()) not in sys.path:  # as `python -m` has it
             sys.path.insert(0, str(Path.cwd()))

@@ -20,7 +20,8 @@ def _size(folder: Path) -> int:
 
 def summary() -> str:
     sizes = [_size(folder) for folder in cache.entry_folders()]
-    return f"{len(sizes)} entries, {sum(sizes) / 1e6:.1f} MB, in {' and '.join(map(str, folders.readable_roots()))}"
+    total = sum(sizes) + sum(map(_size, cache.part_folders()))
+    return f"{len(sizes)} entries, {total / 1e6:.1f} MB, in {' and '.join(map(str, folders.readable_roots()))}"
 
 
 def _row(folder: Path) -> list[str]:

@@ -175,7 +175,7 @@ def _detected(backends: Mapping[str, Any], loads: Mapping[str, Any]) -> tuple[st
 def _cache() -> dict[str, Any]:
     try:
         entries, size = list(cache.entry_folders()), 0
-        for folder in entries:
+        for folder in [*entries, *cache.part_folders()]:
             with contextlib.suppress(OSError):  # another process may be pruning
                 size += sum(file.stat().st_size for file in folder.iterdir())
         places = list(map(str, folders.readable_roots()))

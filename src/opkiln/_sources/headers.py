@@ -17,11 +17,14 @@ Record = Mapping[str, Any]
 _DEPFILE_WORD = re.compile(r"(?:\\[ #:]|[^\s])+", re.ASCII)
 
 
-def reported(depfile: Path) -> list[str]:
+def reported(depfile: Path, folder: Path) -> list[str]:
     """The files in a compiler's make rule, but for those in the build folder."""
     text = os.fsdecode(depfile.read_bytes()).replace("\\\n", " ")
     words = _DEPFILE_WORD.findall(text.partition(":")[2].partition("\n")[0])
-    return [re.sub(r"\\([ #:])", r"\1", word).replace("$$", "$") for word in words if word.startswith("/")]
+    files = [re.sub(r"\\([ #:])", r"\1", word).replace("$$", "$") for word in words]
+    # With a base_dir, ccache makes paths relative to the build folder.
+    files = [os.path.normpath(folder / file) if file.startswith("../") else file for file in files]
+    return [file for file in files if file.startswith("/") and not file.startswith(f"{folder}/")]
 
 
 def _digest(file: str | Path) -> str | None:

@@ -15,6 +15,7 @@ from opkiln._sources.torch_build import TorchBuild
 
 _WHOLE = "torch/extension.h"
 _TORCHS = ("torch/", "ATen/", "c10/")
+_FOR_WINDOWS = ("NOMINMAX", "WIN32_LEAN_AND_MEAN")
 _DIRECTIVE = re.compile(r"\s*#\s*(\w+)\s*(\w*)")
 _GUARD = re.compile(r"\s*#\s*(endif|pragma\s+once|(ifndef|define)\s+\w+_H(PP)?_*)\s*$")
 # torch's C++ training API is much of what torch/extension.h costs, and few extensions use it.
@@ -46,7 +47,7 @@ def _stand_in(torch: TorchBuild, part: str) -> str:
                 outer[included] = f"#if __has_include(<{spelt}>)\n#include <{spelt}>\n#endif\n"
             elif included not in inner:
                 inner.append(included)
-    return "#pragma once\n" + "".join(outer.values())
+    return "".join(["#pragma once\n", *outer.values(), f"namespace torch::{part} {{}}\n"])
 
 
 def _noticed(macros: Sequence[str], torch: TorchBuild) -> set[str]:
@@ -86,7 +87,7 @@ def _leading_includes(source: Source, dirs: Sequence[Path], torch: TorchBuild) -
     for kind, name in _opening(source.text, source.folder, dirs, set()):
         if kind == "code":
             break
-        if kind == "macro":
+        if kind == "macro" and name not in _FOR_WINDOWS:
             pending.append(name)
         elif name.startswith(_TORCHS) and _WHOLE not in includes:
             includes.append(name)

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, islice
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ CXX_SUFFIXES = (".cpp", ".cc", ".cxx", ".c++", ".C")
 DEVICE_SUFFIXES = {".cu": "cuda", ".hip": "rocm", ".sycl": "xpu", ".asc": "npu", ".scpp": "sdaa", ".mlu": "mlu"}
 _HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".cuh", ".inc")
 _TEMPLATE = ".j2"
+_NEAR_HEADERS = 16  # are searched for torch at every load, which a large template library must not slow down
 _MODULE = re.compile(r"\bPYBIND11_MODULE\s*\(")
 _USES_TORCH = re.compile(r"""#\s*include\s*[<"](torch|ATen|c10)/|\bTORCH_LIBRARY\w*\s*\(""")
 
@@ -124,9 +126,13 @@ def _source(given: Location | Source, request: Request, include_dirs: Sequence[P
     return Source(path.name, text, path.parent)
 
 
-def _kind(sources: Sequence[Source]) -> str:
+def _kind(sources: Sequence[Source], include_dirs: Sequence[Path]) -> str:
     code = "\n".join(scan.code(each.text) for each in sources)
-    return "module" if _MODULE.search(code) else "operators" if _USES_TORCH.search(code) else "plain"
+    if _MODULE.search(code):
+        return "module"
+    near = (islice(scan.own_headers(each.text, each.folder, include_dirs), _NEAR_HEADERS) for each in sources)
+    texts = chain([code], (text for headers in near for _, text in headers))
+    return "operators" if any(map(_USES_TORCH.search, texts)) else "plain"
 
 
 def _words(given: Iterable[str], what: str, kind: str) -> list[str]:
@@ -151,7 +157,7 @@ def read(request: Request) -> Project:
     written = [each.name for each in files if each.is_written]
     if twice := next((each for each in written if written.count(each) > 1), None):
         raise ArgumentError(f"two of {name}'s templates render to {twice}. Rename one.")
-    kind = request.kind or _kind(sources)
+    kind = request.kind or _kind(sources, include_dirs)
     includes = [Flag(("-I",), folder) for folder in include_dirs]
     return Project(
         name,

@@ -26,11 +26,10 @@ def resolved(quote: str, name: str, folder: Path | None, include_dirs: Sequence[
 
 
 def own_headers(text: str, folder: Path | None, include_dirs: Sequence[Path]) -> Iterator[tuple[Path, str]]:
-    """Each of the user's headers that the text may include, under any conditions, with its code."""
+    """Each of the user's headers that the text may include, under any conditions, with its code. Nearest first."""
     seen: set[Path] = set()
     pending = [(code(text), folder)]
-    while pending:
-        text, folder = pending.pop()
+    for text, folder in pending:
         for quote, name in INCLUDE.findall(text):
             if (path := resolved(quote, name, folder, include_dirs)) and path.resolve() not in seen:
                 seen.add(path.resolve())

@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +17,12 @@ from opkiln._sources.project import C_SUFFIX, CXX_SUFFIXES, DEVICE_SUFFIXES, Pro
 
 # A backend's flags that suit only generated kernels. Hand-written ones get their compiler's usual behaviour.
 _FOR_GENERATED = re.compile(r"-fvisibility=hidden|-fmad=false|-ffp-contract=off|^-std=|^-shared$")
+# A backend's flags that would add to the user's, or outrank them.
+_OVERRIDES = {
+    "-Xcompiler=-O": ("-O",),
+    "-gencode": ("-gencode", "--generate-code", "-arch", "--gpu-architecture"),
+    "--offload-arch": ("--offload-arch",),
+}
 _FOR_LINKER_TOO = ("-fopenmp", "-pthread", "-fsanitize=", "-flto", "--coverage", "-stdlib=")
 _SYSTEM_PREFIXES = (Path("/"), Path("/usr"), Path("/usr/local"))  # compilers search these by themselves
 _HOST_FLAGS = {"rocm": ("-D__HIP_PLATFORM_AMD__=1",)}
@@ -131,13 +136,15 @@ class Tools:
         backend, toolchain = self._backend.backend, self._proven.toolchain
         launcher = hosts.chosen_launcher()[:1] if backend in _KNOWN_TO_CCACHE else ()
         chosen = self._all_flags("device")
-        is_optimised = any(each.option.startswith("-O") for each in chosen)
+        overridden = tuple(
+            ours for ours, theirs in _OVERRIDES.items() if any(each.option.startswith(theirs) for each in chosen)
+        )
         return Compiler(
             [each for each in launcher if Path(each).name == "ccache"],
             [
                 word
                 for word in toolchain.compiler
-                if not _FOR_GENERATED.search(word) and not (is_optimised and word.startswith("-Xcompiler=-O"))
+                if not _FOR_GENERATED.search(word) and not word.startswith(overridden)
             ],
             [*self._defaults("device"), *_LANGUAGE_FLAGS.get(backend, ())],
             chosen,
@@ -171,10 +178,7 @@ class Tools:
     @property
     def environment(self) -> dict[str, str]:
         variables = dict(self._proven.toolchain.environment) if self._device else {}
-        launchers = {Path(word).name for each in self.compilers for word in each.launcher}
-        if "sccache" in launchers:  # its server outlives the build's own scratch folder
-            variables["TMPDIR"] = tempfile.gettempdir()
-        # Their shortcuts past the preprocessor miss a new header earlier on the path.
+        # The launchers' shortcuts past the preprocessor miss a new header earlier on the path.
         return variables | {"CCACHE_NODIRECT": "1", "CCACHE_NODEPEND": "1", "SCCACHE_DIRECT": "false"}
 
     def link(self, objects: Sequence[str], output: str) -> list[str]:

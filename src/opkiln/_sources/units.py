@@ -159,7 +159,9 @@ class Attempt:
                 read[output] = each.places.files(each.reused.headers)
                 probed += each.reused.headers["probed"]
             elif output in finished and (folder / output).exists():
-                read[output] = self._reported(folder / f"{output}.d", each) + read.get(each.precompiled or "", [])
+                read[output] = self._reported(folder, folder / f"{output}.d", each) + read.get(
+                    each.precompiled or "", []
+                )
                 new.append((output, each.key, each.places.record(read[output], names := self._probed(each))))
                 probed += names
         record = self._places.record((file for files in read.values() for file in files), probed)
@@ -170,16 +172,16 @@ class Attempt:
             self._consider_another_try(printed)
         self._exports["headers"] = record
 
-    def _reported(self, depfile: Path, output: _Output) -> list[str]:
+    def _reported(self, folder: Path, depfile: Path, output: _Output) -> list[str]:
         source = output.source
         if not depfile.exists():  # a vendor's compiler may ignore -MD
             found = scan.own_headers(source.text, source.folder, output.places.own) if source else ()
             return [str(path) for path, _ in found]
-        files = headers.reported(depfile)
+        files = headers.reported(depfile, folder.resolve())
         depfile.unlink()
-        # The compiler may have followed the link to a precompiled header, or spelt out the build folder.
-        ours = (f"{depfile.parent}/", *(str(each.reused.file) for each in self._outputs.values() if each.reused))
-        return [file for file in files if not file.startswith(ours) and not (source and file == source.path)]
+        if output.precompiled:  # clang also lists that header's own text, where it once was
+            files = [file for file in files if f"/{Path(output.precompiled).parent}/" not in file]
+        return [file for file in files if not (source and file == source.path)]
 
     @staticmethod
     def _probed(output: _Output) -> list[str]:
