@@ -135,3 +135,13 @@ def test_nothing_is_timed_after_the_sanitizer_finds_a_fault(benchmark, capfd, tm
 def test_a_missing_device_gets_a_message(benchmark, capsys):
     assert benchmark.main(["--device", "cuda:99"]) == main(["bench", "--device", "cuda:99"]) == 1
     assert capsys.readouterr().err.count("torch has no device 'cuda:99' here") == 2
+
+
+@pytest.mark.parametrize("name", ["lstm_cell", "adam_step"])
+def test_a_made_up_peer_does_the_ops_work_in_one_graph(name):
+    op = _registry.catalogue_op(name)
+    [case] = cases(op, 4, 16, torch.float32)
+    ours, theirs = ([each.clone() if torch.is_tensor(each) else each for each in case.args] for _ in range(2))
+    peer = torch.compile(case.peer, fullgraph=True, backend="eager")
+    expected = _bench.tensors(op(*ours, **case.options)) + _bench.tensors(ours)
+    torch.testing.assert_close(_bench.tensors(peer(*theirs, **case.options)) + _bench.tensors(theirs), expected)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from opkiln._errors import ArgumentError
@@ -104,6 +105,16 @@ def _general_case(op: OpLike, rows: int, width: int, dtype: torch.dtype, device:
     [(arguments, _)] = op._dispatcher.checked(values)
     plain = PlainCall(arguments)
     updated = [n for n in range(count) if signature.parameters[n].mutable and values[n] is not None]
-    return Case(
-        op.__name__, values[:count], options, lambda *args, **_: plain.run([*args, *values[count:]]), updated=updated
-    )
+    return Case(op.__name__, values[:count], options, _flattened(plain, values, count), updated=updated)
+
+
+def _flattened(plain: PlainCall, values: list[Any], count: int) -> Callable[..., Any]:
+    """As straight-line code. torch.compile cannot see through the evaluator, and would be no fair rival."""
+    places = [n for n, value in enumerate(values) if isinstance(value, torch.Tensor)]
+
+    def run(*tensors: Any) -> Any:
+        given = dict(zip(places, tensors, strict=True))
+        return plain.run([given.get(n, value) for n, value in enumerate(values)])
+
+    traced = make_fx(run)(*(values[n].clone() for n in places))
+    return lambda *args, **_: traced(*(args[n] if n < count else values[n] for n in places))
