@@ -156,7 +156,7 @@ def test_another_interface_is_refused_and_nothing_changes(deepspeed, tmp_path, m
 
 
 def test_a_missing_hook_is_named(deepspeed, monkeypatch):
-    monkeypatch.delattr(deepspeed.comm.torch, "build_shm_op")
+    monkeypatch.delattr(sys.modules["deepspeed.comm.torch"], "build_shm_op")
     with pytest.raises(opkiln.OpkilnError, match=r"it has no deepspeed\.comm\.torch\.build_shm_op"):
         opkiln.deepspeed.install()
 

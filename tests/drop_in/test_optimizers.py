@@ -77,6 +77,36 @@ def test_pieces_with_a_copy_give_the_bits_of_one_call(deepspeed, builders):
     assert torch.equal(whole.state[params[0]]["exp_avg_sq"], in_pieces.state[params[1]]["exp_avg_sq"])
 
 
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("repeats", [False, True])
+def test_a_step_of_many_parameters_matches_deepspeeds_and_ends_before_its_hooks(
+    deepspeed, stock_adam, builders, monkeypatch, repeats
+):
+    from opkiln.builders.cpu.launcher import CPULauncher
+
+    start = [torch.randn(size) for size in (5, 1003, 64, 7, 33)]
+    sides = [[each.requires_grad_() for each in copies(start)] for _ in range(2)]
+    ours, stock = (
+        deepspeed.ops.adam.DeepSpeedCPUAdam(
+            [{"params": params[:3] + params[:1] * repeats}, {"params": params[3:], "lr": 0.1}], betas=ADAM[1:3]
+        )
+        for params in sides
+    )
+    stock.ds_opt_adam = stock_adam
+    stock_adam.create_adam(stock.opt_id, *ADAM, True, False)
+    seen, launches, launch = [], [], CPULauncher.launch
+    ours.register_step_post_hook(lambda *_: seen.append(copies(sides[0])))
+    monkeypatch.setattr(CPULauncher, "launch", lambda *args: launches.append(launch(*args)))
+    for step in range(3):
+        for number, (mine, theirs) in enumerate(zip(*sides, strict=True)):
+            mine.grad = theirs.grad = None if (step, number) == (1, 2) else torch.randn_like(mine)
+        stock.step()
+        assert ours.step(lambda: 7) == 7
+        assert_all_match(seen.pop(), sides[1])
+        assert not seen and (len(launches) == 2) == (step > 0 and not repeats)
+        launches.clear()
+
+
 def test_rollback_matches_deepspeeds(adams):
     tensors = adam_tensors()
     tensors[0][5], tensors[3][:100] = torch.inf, 0.001
@@ -121,7 +151,7 @@ def test_layouts_and_number_types_that_deepspeed_takes(adams):
         lambda p, g, m, v: (torch.nn.Parameter(p), g, m, v),
         lambda *tensors: [each[:0] for each in tensors],
     ):
-        for _ in range(2):  # a call that repeats takes another path
+        for _ in range(2):  # the second call finds a plan
             tensors = adam_tensors(60)
             expected = copies(tensors)
             ours.adam_update(901, torch.tensor(2), *numbers, True, *arrange(*tensors))
@@ -181,8 +211,12 @@ def test_cpu_lion_matches_deepspeeds_reference(builders, dtype, state):
 def test_lion_at_exactly_zero_only_decays(deepspeed, builders, name):
     param = torch.nn.Parameter(torch.ones(4))
     param.grad = torch.tensor([0.0, -0.0, 1.0, -1.0])
-    getattr(deepspeed.ops.lion, name)([param], lr=0.25, weight_decay=0.5).step()
+    optimizer = getattr(deepspeed.ops.lion, name)([param], lr=0.25, betas=(0.25, 0.5), weight_decay=0.5)
+    optimizer.step()
     assert param.tolist() == [0.875, 0.875, 0.625, 1.125]
+    optimizer.step()
+    assert param.tolist() == [0.765625, 0.765625, 0.296875, 1.234375]
+    assert optimizer.state[param]["exp_avg"].tolist() == [0, 0, 0.75, -0.75]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

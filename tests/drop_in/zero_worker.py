@@ -36,7 +36,7 @@ def launches():
 
 def start(stage, zero=OFFLOAD, make_optimizer=None, as_factory=False, **config):
     torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(24, 64), torch.nn.Tanh(), torch.nn.Linear(64, 8))
+    model = torch.nn.Sequential(torch.nn.Linear(24, 64), torch.nn.Tanh(), torch.nn.Linear(64, 16))
     groups = [{"params": list(model[0].parameters())}, {"params": list(model[2].parameters()), "lr": 0.02}]
     zero = {"stage": stage, "reduce_bucket_size": 4096, "allgather_bucket_size": 4096, **zero}
     config |= {"train_micro_batch_size_per_gpu": 16, "zero_optimization": zero}
@@ -48,7 +48,7 @@ def train(engine, steps, by_opkiln):
     losses = []
     for step in steps:
         x = torch.randn(16, 24, generator=torch.Generator().manual_seed(2 * step + RANK))
-        loss = (engine(x.to(engine.get_data_types()[0])).float() - x[:, :8].sin()).square().mean()
+        loss = (engine(x.to(engine.get_data_types()[0])).float() - x[:, :16].sin()).square().mean()
         engine.backward(loss)
         with launches() as launched:
             engine.step()
@@ -84,9 +84,11 @@ def ours():
     found |= {f"resumed {name}": resumed(f"stock-{name}", *run, True) for name, run in RUNS.items()}
 
     quantized = {"zero_quantized_weights": True, "stage3_param_persistence_threshold": 0, **OFFLOAD}
+    engine = start(3, quantized, **ADAMW, bf16={"enabled": True})
+    found["quantized"] = train(engine, range(12), True)
     with launches() as launched:
-        found["quantized"] = train(start(3, quantized, **ADAMW, bf16={"enabled": True}), range(12), True)
-    assert launched  # outside the steps, which count their own
+        engine(torch.zeros(1, 24, dtype=torch.bfloat16))
+    assert launched
 
     allowed = {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
     for stage in (2, 3):
@@ -130,6 +132,7 @@ def shared_memory():
 
 if __name__ == "__main__":
     if JOB.startswith("stock"):
-        deepspeed.comm.torch.build_shm_op = lambda: None  # training does not use it, and it is slow to build
+        # Training does not use this op, and it is slow to build.
+        sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
     torch.save(globals()[JOB](), FOLDER / f"{JOB}-{RANK}")
     torch.distributed.destroy_process_group()

@@ -36,7 +36,7 @@ class Builder:
     def _kernel_builders(self) -> list[OpBuilder]:
         module = self.module_class
         backend = "cpu" if module._on_host else _registry.backend_for_device(get_accelerator().device_name())
-        return [builder_for(_registry.catalogue_op(op) if isinstance(op, str) else op, backend) for op in module._ops]
+        return [builder_for(op, backend) for op in module._ops]
 
     def is_compatible(self, verbose: bool = False) -> bool:
         """Whether the module will work: as kernels, or else as plain torch ops."""

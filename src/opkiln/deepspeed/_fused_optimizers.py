@@ -5,18 +5,15 @@ As in DeepSpeed's CUDA and CPU kernels, `noop_flag` is not read: that would wait
 
 import math
 from collections.abc import Sequence
-from operator import attrgetter
 
 import torch
 from torch import Tensor
 
-from opkiln import _registry
 from opkiln._errors import ArgumentError
 from opkiln.deepspeed._kernels import deepspeed_lamb
 from opkiln.deepspeed._module import Module
-from opkiln.deepspeed._updates import UNCORRECTED, alike
+from opkiln.deepspeed._updates import UNCORRECTED, Update, alike
 
-_shape = attrgetter("shape")
 Lists = Sequence[Sequence[Tensor]]
 
 
@@ -27,15 +24,13 @@ def _parameters_first(title: str, lists: Lists, count: int) -> Lists:
             f"but got lists of {[len(each) for each in lists]} tensors."
         )
     grads, params, *states = lists
-    # An op refuses state of another shape, but would broadcast a gradient.
-    if list(map(_shape, grads)) == list(map(_shape, params)):
-        return params, grads, *states
-    return list(zip(*(alike(title, item) for item in zip(params, grads, *states, strict=True)), strict=True))
+    return params, grads, *states
 
 
 class FusedAdam(Module):
     _title = "fused_adam"
-    _ops = ("adam_step",)
+    _update = Update("adam_step")
+    _ops = (_update.op,)
 
     def multi_tensor_adam(
         self,
@@ -52,17 +47,14 @@ class FusedAdam(Module):
         weight_decay: float,
     ) -> None:
         count = step if bias_correction else UNCORRECTED
-        with torch.no_grad():
-            _registry.catalogue_op("adam_step")(
-                *_parameters_first(self._title, tensor_lists, 4),
-                *map(float, (count, lr, beta1, beta2, eps, weight_decay)),
-                decoupled_weight_decay=mode == 1,
-            )
+        scalars = (count, lr, beta1, beta2, eps, weight_decay, mode == 1, False, 1.0)
+        self._update.many(_parameters_first(self._title, tensor_lists, 4), scalars)
 
 
 class FusedLion(Module):
     _title = "fused_lion"
-    _ops = ("lion_step",)
+    _update = Update("lion_step")
+    _ops = (_update.op,)
 
     def multi_tensor_lion(
         self,
@@ -75,10 +67,7 @@ class FusedLion(Module):
         step: int,
         weight_decay: float,
     ) -> None:
-        with torch.no_grad():
-            _registry.catalogue_op("lion_step")(
-                *_parameters_first(self._title, tensor_lists, 3), *map(float, (lr, beta1, beta2, weight_decay))
-            )
+        self._update.many(_parameters_first(self._title, tensor_lists, 3), (lr, beta1, beta2, weight_decay, False, 1.0))
 
 
 class FusedLamb(Module):

@@ -1,7 +1,7 @@
 """cpu_adam, cpu_adagrad and cpu_lion, which update one tensor at a call."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -12,17 +12,21 @@ from opkiln.deepspeed._module import Module
 from opkiln.deepspeed._updates import UNCORRECTED, Update, alike
 
 
-class _HostOptimizer(Module):
+class HostOptimizer(Module):
     _on_host = True
+    _update: ClassVar[Update]
+    _state_names: ClassVar[tuple[str, ...]]
 
-    def __init__(self, load_original: Callable[[], Any]) -> None:
-        super().__init__(load_original)
-        self._update = Update(str(self._ops[0]))
+    def _scalars(self, optimizer_id: int, group: dict[str, Any], step: Any) -> tuple[Any, ...]:
+        """What the op takes for one of the parameter groups of DeepSpeed's class."""
+        raise NotImplementedError
 
 
-class CPUAdam(_HostOptimizer):
+class CPUAdam(HostOptimizer):
     _title = "cpu_adam"
-    _ops = ("adam_step",)
+    _state_names = ("exp_avg", "exp_avg_sq")
+    _update = Update("adam_step")
+    _ops = (_update.op,)
 
     def __init__(self, load_original: Callable[[], Any]) -> None:
         super().__init__(load_original)
@@ -67,6 +71,10 @@ class CPUAdam(_HostOptimizer):
         except KeyError:
             raise ArgumentError(f"cpu_adam has no optimizer {optimizer_id!r}. Call create_adam first.") from None
 
+    def _scalars(self, optimizer_id: int, group: dict[str, Any], step: Any) -> tuple[Any, ...]:
+        numbers = (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
+        return step if group["bias_correction"] else UNCORRECTED, *numbers, self._is_decoupled(optimizer_id), False, 1.0
+
     def adam_update(
         self,
         optimizer_id: int,
@@ -84,7 +92,7 @@ class CPUAdam(_HostOptimizer):
     ) -> int:
         count = step if bias_correction else UNCORRECTED
         scalars = (count, lr, beta1, beta2, eps, weight_decay, self._is_decoupled(optimizer_id), False, 1.0)
-        self._update((param, grad, exp_avg, exp_avg_sq), scalars)
+        self._update.one((param, grad, exp_avg, exp_avg_sq), scalars)
         return 0
 
     def adam_update_scaled(
@@ -105,7 +113,7 @@ class CPUAdam(_HostOptimizer):
     ) -> int:
         count = step if bias_correction else UNCORRECTED
         scalars = (count, lr, beta1, beta2, eps, weight_decay, self._is_decoupled(optimizer_id), False, grad_scale)
-        self._update((param, grad, exp_avg, exp_avg_sq), scalars)
+        self._update.one((param, grad, exp_avg, exp_avg_sq), scalars)
         return 0
 
     def adam_update_scaled_copy(
@@ -169,15 +177,20 @@ class CPUAdam(_HostOptimizer):
         return 1
 
 
-class CPUAdagrad(_HostOptimizer):
+class CPUAdagrad(HostOptimizer):
     _title = "cpu_adagrad"
-    _ops = ("adagrad_step",)
+    _state_names = ("exp_avg_sq",)
+    _update = Update("adagrad_step")
+    _ops = (_update.op,)
 
     def create_adagrad(self, optimizer_id: int, lr: float, eps: float, weight_decay: float, should_log: bool) -> int:
         return 0  # each update brings all of its settings
 
     def destroy_adagrad(self, optimizer_id: int) -> int:
         return 0
+
+    def _scalars(self, optimizer_id: int, group: dict[str, Any], step: Any) -> tuple[Any, ...]:
+        return step, group["lr"], 0.0, group["eps"], group["weight_decay"], False, 1.0
 
     def adagrad_update(
         self,
@@ -190,13 +203,15 @@ class CPUAdagrad(_HostOptimizer):
         grad: Tensor,
         exp_avg_sq: Tensor,
     ) -> int:
-        self._update((param, grad, exp_avg_sq), (step, lr, 0.0, eps, weight_decay, False, 1.0))
+        self._update.one((param, grad, exp_avg_sq), (step, lr, 0.0, eps, weight_decay, False, 1.0))
         return 0
 
 
-class CPULion(_HostOptimizer):
+class CPULion(HostOptimizer):
     _title = "cpu_lion"
-    _ops = ("lion_step",)
+    _state_names = ("exp_avg",)
+    _update = Update("lion_step")
+    _ops = (_update.op,)
 
     def create_lion(
         self, optimizer_id: int, lr: float, beta1: float, beta2: float, weight_decay: float, should_log: bool
@@ -205,6 +220,9 @@ class CPULion(_HostOptimizer):
 
     def destroy_lion(self, optimizer_id: int) -> int:
         return 0
+
+    def _scalars(self, optimizer_id: int, group: dict[str, Any], step: Any) -> tuple[Any, ...]:
+        return group["lr"], *group["betas"], group["weight_decay"], False, 1.0
 
     def lion_update(
         self,
@@ -218,5 +236,5 @@ class CPULion(_HostOptimizer):
         grad: Tensor,
         exp_avg: Tensor,
     ) -> int:
-        self._update((param, grad, exp_avg), (lr, beta1, beta2, weight_decay, False, 1.0))
+        self._update.one((param, grad, exp_avg), (lr, beta1, beta2, weight_decay, False, 1.0))
         return 0

@@ -8,7 +8,7 @@ from typing import Any
 
 from deepspeed.accelerator import get_accelerator
 
-from opkiln.deepspeed import _interface, _other_ops, _zero
+from opkiln.deepspeed import _interface, _other_ops, _steps, _zero
 from opkiln.deepspeed._builders import BUILDERS
 from opkiln.deepspeed._changes import Changes
 
@@ -20,8 +20,10 @@ def apply() -> Changes:
         _replace_names(changes)
         _replace_in_tables(changes)
         _replace_in_accelerator(changes)
+        _steps.gather_steps(changes)
         _other_ops.build_through_opkiln(changes)
         _other_ops.defer_shared_memory_op(changes)
+        _other_ops.let_gloo_gather_scales(changes)
         _zero.accept_optimizers(changes)
         _forget_quantizer()
         changes.on_undo(_forget_quantizer)

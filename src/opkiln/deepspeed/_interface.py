@@ -36,6 +36,7 @@ _CHANGED = (
     "deepspeed.ops.op_builder.builder:OpBuilder.jit_load",
     "deepspeed.comm.torch:build_shm_op",
     "deepspeed.comm.torch:TorchBackend.inference_all_reduce",
+    "deepspeed.comm.torch:TorchBackend.all_gather_into_tensor",
     "deepspeed.runtime.engine:DeepSpeedEngine._configure_optimizer",
     "deepspeed.runtime.zero.utils:ZERO_SUPPORTED_OPTIMIZERS",
     "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer.initialize_optimizer_states",

@@ -10,7 +10,7 @@ class Module:
     """Stands in for one of DeepSpeed's extension modules. Its public methods are that module's functions."""
 
     _title: ClassVar[str]  # DeepSpeed's name for the op
-    _ops: ClassVar[tuple[Op | str, ...]]  # what `load` builds; any other is built by its first call
+    _ops: ClassVar[tuple[Op, ...]]  # what `load` builds; any other is built by its first call
     _on_host: ClassVar[bool] = False
 
     def __init__(self, load_original: Callable[[], Any]) -> None:

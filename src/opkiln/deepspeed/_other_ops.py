@@ -1,7 +1,9 @@
 """DeepSpeed's other ops: its own sources, built through opkiln's cache and locks, and only when they are needed."""
 
 import threading
+import warnings
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -9,6 +11,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.ops.op_builder.builder import OpBuilder
 
+from opkiln._errors import BuildError
 from opkiln.deepspeed._changes import Changes
 
 _redirecting = threading.RLock()
@@ -22,16 +25,41 @@ def build_through_opkiln(changes: Changes) -> None:
 def _jit_load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """DeepSpeed still chooses the sources and flags. Only its call of torch's `load` goes elsewhere."""
     theirs: Any = import_module("torch.utils.cpp_extension")
-    ours, thread = import_module("opkiln.cpp_extension"), threading.get_ident()
     with _redirecting:
         torch_load = theirs.load
-        theirs.load = lambda *args, **kwargs: (ours.load if threading.get_ident() == thread else torch_load)(
-            *args, **kwargs
-        )
+        theirs.load = partial(_load, torch_load, threading.get_ident())
         try:
             return original(*args, **kwargs)
         finally:
             theirs.load = torch_load
+
+
+def _load(torch_load: Callable[..., Any], thread: int, /, *args: Any, **kwargs: Any) -> Any:
+    from opkiln.cpp_extension import load
+
+    if threading.get_ident() != thread:
+        return torch_load(*args, **kwargs)
+    try:
+        return load(*args, **kwargs)
+    except BuildError as error:
+        if not kwargs.get("with_cuda"):
+            raise
+        # opkiln chooses its toolkit in another way than torch, and DeepSpeed's flags are meant for torch's.
+        warnings.warn(f"torch will build {kwargs.get('name')}, as opkiln could not: {error}", stacklevel=2)
+    return torch_load(*args, **kwargs)
+
+
+def let_gloo_gather_scales(changes: Changes) -> None:
+    """ZeRO++ gathers the quantizer's column of scales into a flat buffer, which only gloo refuses."""
+
+    def gather(
+        original: Callable[..., Any], backend: Any, output_tensor: Any, input_tensor: Any, *args: Any, **options: Any
+    ) -> Any:
+        flatten = output_tensor.dim() == 1 and input_tensor.dim() == 2
+        return original(backend, output_tensor, input_tensor.flatten() if flatten else input_tensor, *args, **options)
+
+    if get_accelerator().device_name() == "cpu":
+        changes.wrap(import_module("deepspeed.comm.torch").TorchBackend, "all_gather_into_tensor", gather)
 
 
 def defer_shared_memory_op(changes: Changes) -> None:

@@ -1,21 +1,23 @@
-"""Calls an update op on one parameter's tensors, which DeepSpeed treats as flat arrays."""
+"""Calls update ops on DeepSpeed's tensors, which it treats as flat arrays."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from opkiln import _registry
 from opkiln._errors import ArgumentError
-from opkiln._op import Op
-from opkiln._runtime.kernel_call import ONE, SUSPECT_BELOW, KernelCall
+from opkiln._op import _interceptor
 
 UNCORRECTED = 2**30  # a step so late that Adam's bias corrections are 1
-_MOST_PLANS = 4096
+
+Item = Sequence[Tensor]  # a parameter, its gradient and its state
+_shape = attrgetter("shape")
 
 
-def alike(title: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def alike(title: str, tensors: Item) -> Item:
     """The tensors with one shape. DeepSpeed wants only equal lengths, and an op would broadcast a shorter one."""
     first = tensors[0]
     if all(each.shape == first.shape for each in tensors):
@@ -28,57 +30,39 @@ def alike(title: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     )
 
 
-class _Plan(NamedTuple):
-    call: KernelCall
-    longest: int  # of the tensors, in bytes
-
-
 class Update:
-    """DeepSpeed calls once for each parameter, and on a small one the general path would outlast the kernel.
-
-    So dense host tensors whose dtypes and length have been seen before go straight to that call's kernel.
-    """
+    """A catalogue op that takes its required tensors and all of its scalars, each in the op's order."""
 
     def __init__(self, name: str) -> None:
-        self.op: Op = _registry.catalogue_op(name)
+        self.op = _registry.catalogue_op(name)
         self._scalars = [each for each in self.op._definition.signature.parameters if each.role == "scalar"]
-        self._plans: dict[Hashable, _Plan] = {}
 
-    def __call__(self, tensors: Sequence[Tensor], scalars: Sequence[Any]) -> None:
-        """Takes the op's required tensors and all of its scalars, each in the op's order."""
-        key: list[Any] = []
-        addresses = []
-        for tensor in tensors:
-            if not (type(tensor) is Tensor and tensor.is_cpu and tensor.is_contiguous()):
-                self._call_op(tensors, scalars)
+    def one(self, item: Item, scalars: Sequence[Any]) -> None:
+        with torch.no_grad():
+            self.op(*alike(self.op.__name__, item), **self._named(scalars))
+
+    def many(self, columns: Sequence[Sequence[Tensor]], scalars: Sequence[Any]) -> None:
+        """In one launch, given the parameters, the gradients and each kind of state. A scalar may be a list too."""
+        params, grads = columns[:2]
+        if len(params) > 1 and list(map(_shape, params)) == list(map(_shape, grads)):
+            try:
+                self._launch(columns, self._named(scalars))
                 return
-            key += tensor.dtype, tensor.nbytes
-            addresses.append(tensor.data_ptr())
-        if plan := self._plans.get(tuple(key)):
-            call, longest = plan
-            free_from = SUSPECT_BELOW
-            for address in sorted(addresses):
-                if address < free_from:  # perhaps freed, or overlapping: the op looks closer
-                    break
-                free_from = address + longest
-            else:
-                call.launcher.launch(call.function, ONE, call.pack(call.layout_address, *addresses, *scalars))
-                return
-        values = self._call_op(tensors, scalars)
+            except ArgumentError:  # nothing was written, and DeepSpeed allows parameters that share memory
+                pass
+        for number, item in enumerate(zip(*columns, strict=True)):
+            self.one(item, [each[number] if isinstance(each, list) else each for each in scalars])
+
+    def _launch(self, columns: Sequence[Sequence[Tensor]], scalars: dict[str, Any]) -> None:
         dispatcher = self.op._dispatcher
         with torch.no_grad():
-            planned = dispatcher._calls.get(dispatcher.adapter(values).fingerprint(values))
-        if isinstance(planned, KernelCall):
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-            self._plans[tuple(key)] = _Plan(planned, max(key[1::2]))
+            if _interceptor.get():
+                self.op(*columns, **scalars)
+            else:  # the same, but like DeepSpeed's kernels it does not tell autograd of its writes
+                dispatcher.prepare(dispatcher.zipped(dispatcher.bound(tuple(columns), scalars)), marked=0)()
 
-    def _call_op(self, tensors: Sequence[Tensor], scalars: Sequence[Any]) -> Sequence[Any]:
-        given = tuple(alike(self.op.__name__, tensors))
-        named = {
-            each.name: bool(value) if each.kind == "bool" else float(value)
+    def _named(self, scalars: Sequence[Any]) -> dict[str, Any]:
+        return {
+            each.name: value if isinstance(value, list) else bool(value) if each.kind == "bool" else float(value)
             for each, value in zip(self._scalars, scalars, strict=True)
         }
-        with torch.no_grad():
-            self.op(*given, **named)
-        return self.op._dispatcher.bound(given, named)
