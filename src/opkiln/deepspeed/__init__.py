@@ -25,10 +25,13 @@ def install() -> None:
     if _find_spec("deepspeed") is None:
         raise _errors.OpkilnError("DeepSpeed is not installed. Run: pip install --no-build-isolation deepspeed")
     _import_module("deepspeed")  # outside the lock: under OPKILN_DEEPSPEED=1 this comes back here
-    from opkiln.deepspeed._install import apply
-
     with _lock:
         if _installed is None:
+            from opkiln.deepspeed._interface import check
+
+            check()  # first, as the rest imports what another release may lack
+            from opkiln.deepspeed._install import apply
+
             _installed = apply()
 
 

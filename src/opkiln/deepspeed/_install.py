@@ -8,13 +8,12 @@ from typing import Any
 
 from deepspeed.accelerator import get_accelerator
 
-from opkiln.deepspeed import _interface, _other_ops, _steps, _zero
+from opkiln.deepspeed import _other_ops, _steps, _zero
 from opkiln.deepspeed._builders import BUILDERS
 from opkiln.deepspeed._changes import Changes
 
 
 def apply() -> Changes:
-    _interface.check()
     changes = Changes()
     try:
         _replace_names(changes)

@@ -32,6 +32,9 @@ _CALLERS = {
     },
 }
 _CHANGED = (
+    "deepspeed.ops.adam:DeepSpeedCPUAdam.step",
+    "deepspeed.ops.adagrad:DeepSpeedCPUAdagrad.step",
+    "deepspeed.ops.lion:DeepSpeedCPULion.step",
     "deepspeed.ops.op_builder.all_ops:ALL_OPS",
     "deepspeed.ops.op_builder.builder:OpBuilder.jit_load",
     "deepspeed.comm.torch:build_shm_op",
