@@ -228,12 +228,12 @@ def test_each_candidate_and_its_verdict(machine):
 def test_a_hanging_compiler_is_ended_and_remembered(machine):
     machine.before_compiling(f"sleep 1000 & echo $! > {machine.folder / 'sleeper'}; wait", matching="-dM")
     for remembered in (False, True):
-        cpu = machine.report("--timeout", "6")["backends"]["cpu"]
-        assert "did not finish in 6 s" in cpu["ops"]["rope"]["reason"]
+        cpu = machine.report("--timeout", "3")["backends"]["cpu"]
+        assert "did not finish in 3 s" in cpu["ops"]["rope"]["reason"]
         assert (cpu["remembered_failure"], machine.compiles("-dM")) == (remembered, 1)
     wait_until(lambda: not is_running(int((machine.folder / "sleeper").read_text())))
     machine.before_compiling("")
-    assert "--refresh` tries again" in machine.opkiln("report", "--timeout", "6")
+    assert "--refresh` tries again" in machine.opkiln("report", "--timeout", "3")
     assert machine.report("--refresh")["backends"]["cpu"]["ops"]["rope"]["compatible"]
 
 

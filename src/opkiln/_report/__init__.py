@@ -40,7 +40,7 @@ class Request(NamedTuple):
 
     @property
     def import_seconds(self) -> float:
-        return self.seconds / 3
+        return max(self.seconds / 3, 5)
 
     @property
     def probe_seconds(self) -> float:

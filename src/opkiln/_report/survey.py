@@ -228,7 +228,8 @@ class Survey:
         else:
             return self._without_device()
         if not self._devices and not found["compatible"]:
-            return self._without_device() if found["state"] == "fallback" else found
+            is_lacking = found["state"] == "not implemented"
+            return found if is_lacking else self._without_device() | {"refused_prebuilt": found["refused_prebuilt"]}
         if isinstance(vendor_ops := self._vendor_ops, str):
             return finding("blocked", vendor_ops, installed=found["installed"])
         vendor = vendor_ops.get(f"{op._ops[0].__module__}:{op._ops[0].__name__}")
