@@ -43,6 +43,11 @@ def test_large_and_awkward_layouts_pass(backend, capsys):
     selftest(capsys, "rms_norm", "--backend", backend, "--quick", *(f"--case={case}" for case in cases))
 
 
+@pytest.mark.parametrize("backend", ["sdaa", "mlu"])
+def test_a_users_ops_pass(backend, capsys):
+    selftest(capsys, "user_ops:smooth", "user_ops:integers", "--backend", backend, "--quick")
+
+
 @opkiln.op(standard=[{"x": kl.float32, "y": kl.float32}])
 def exact(x: kl.Tensor, y: kl.Tensor):
     x, y = kl.stop_gradient(x), kl.stop_gradient(y)
