@@ -22,6 +22,8 @@ static bool okl_suits_vectors(const okl_design &design, const okl_item &item) {
 
     for (int32_t n = 0; n < item.routine.operand_count; n++) {
         if (design.uses[n] == OKL_UNUSED || !item.address(n)) continue;
+        for (int64_t axis = 1; axis < item.rank && design.uses[n] == OKL_PACKED_AND_SUMMED && !item.mode(n); axis++)
+            if (item.strides(n)[axis - 1] != item.strides(n)[axis] * item.sizes[axis]) return false; /* see element_address */
         if (item.mode(n)) {
             if (design.uses[n] != OKL_PACKED_AND_SUMMED || edges) return false;
             continue;

@@ -127,6 +127,13 @@ template <class Row, bool WholeRows, int Operands> struct okl_worker : okl_job {
         return (mode(operand) == OKL_EACH_WORKER ? row_worker : 0) * width() * column_stride(operand);
     }
 
+    /* For an operand whose rows are evenly spaced. It takes no registers until it is needed. */
+    OKL_DEVICE int64_t element_address(int32_t operand, Row row, int32_t column) const {
+        OKL_OPAQUE(row);
+        OKL_OPAQUE(column);
+        return address(operand) + own_terms(operand) + row * strides(rank - 1)[operand] + (first_column + column) * column_stride(operand);
+    }
+
     /* Stores a row's share of a summed gradient, where it cannot be kept in registers. */
     template <int Count> OKL_DEVICE void store_terms(int32_t operand, float *values, int64_t at, Row row) const {
         okl_pack<OKL_FLOAT32, Count> earlier;

@@ -1,5 +1,6 @@
 /* Each thread of a block is a fiber. A warp runs for as long as it can before the next one starts, so that a missing
- * barrier shows as a wrong result. The setting "order" arranges blocks, warps and lanes: 0 rising, 1 falling, 2 shuffled. */
+ * barrier shows as a wrong result. The setting "order" arranges blocks, warps and lanes: 0 rising, 1 falling, 2 shuffled.
+ * The counters "bytes_read" and "bytes_read_as_vectors" (16 at a time) measure the traffic from global memory. */
 #undef _FORTIFY_SOURCE /* its longjmp refuses to change stacks */
 
 #include "blocks.h"
@@ -46,6 +47,7 @@ jmp_buf scheduler;
 const Grid *grid;
 std::exception_ptr failure;
 std::minstd_rand dice;
+int64_t bytes_read, bytes_read_as_vectors; // in this launch
 
 void pause(State state, const void *site) {
     current->state = state, current->site = site;
@@ -133,15 +135,18 @@ void run_block(int64_t order) {
         violate("shared-bounds", "block %u writes past its %zu B of shared memory", block_index.x, grid->shared_bytes);
 }
 
+void count(const char *counter, int64_t more) { okl_emulator_set(counter, okl_emulator_get(counter, 0) + more); }
+
 void run_grid(void *given) {
     grid = (const Grid *)given;
-    block_size = grid->threads;
+    block_size = grid->threads, bytes_read = bytes_read_as_vectors = 0;
     const int64_t order = okl_emulator_get("order", 0);
     dice.seed(uint32_t(okl_emulator_get("launches", 0)));
     for (unsigned block : arranged(grid->blocks.x, order)) {
         block_index = Index(block, 0, 0), thread_index = Index(0, 0, 0);
         run_block(order);
     }
+    count("bytes_read", bytes_read), count("bytes_read_as_vectors", bytes_read_as_vectors);
 }
 
 void check_alignment(int64_t address, int bytes) {
@@ -172,6 +177,7 @@ uint32_t shuffle_xor(uint32_t value, unsigned distance) {
 void read_global(uint32_t *words, int64_t address, int bytes) {
     check_alignment(address, bytes);
     check_read((const void *)address, bytes, "a thread");
+    bytes_read += bytes, bytes_read_as_vectors += bytes == 16 ? bytes : 0;
     words[0] = 0;
     std::memcpy(words, (const void *)address, bytes);
 }

@@ -10,7 +10,7 @@ from opkiln._lowering.schedule import Kernel, Loop, Routine, Store
 
 _PACK_BYTES = 16
 _BYTES_IN_FLIGHT = 32  # for each thread; about what hides the memory's latency
-_ROW_REGISTERS = 64  # of the 128 that a thread of the largest block may have
+_ROW_REGISTERS = 80  # for data and addresses, of the 128 that a thread of the largest block may have
 _ROW_COLUMNS = 32  # for each thread. More would only compile more slowly
 _STAGED_SUMS = 16  # for each thread and gradient, so that the largest block stages them in 32 KB
 _MOST_SUMMED = 3  # gradients that the vector kernels sum in registers
@@ -27,7 +27,7 @@ class Sweep(NamedTuple):
     loads: list[int]
     reloads: list[int]  # already in registers, unless the row has several chunks
     early_loads: list[int]  # for a later pass, if the row is one chunk
-    late_loads: list[int]  # weights that only this pass reads, which come from the cache a slot at a time
+    late_loads: list[int]  # found in the cache, so they are loaded a slot at a time and not kept
     prefetches: list[int]  # of the next row
     peak: Instruction | None  # if this is sum(exp(x - peak)), which rides along with the pass that finds the peak
 
@@ -78,7 +78,8 @@ class Design:
         # Weights never share the edges of rows that are out of step, and kernels with rows are slow to compile.
         is_cut = any(each.form.parts > 1 for each in operands.values())
         has_edges = self.pack > 1 and not is_cut and not (self.whole_rows and self._weights)
-        self.guide = min(data & kernels[0].reads or data) if has_edges else None
+        guides = data & kernels[0].reads or data - set(summed)
+        self.guide = min(guides) if has_edges and guides else None
         looped = [kernel for kernel in kernels if kernel.loops]
         self.slots = min(map(self._slots, looped), default=1)
         self.general_slots = min(map(self._general_slots, looped), default=1)
@@ -95,7 +96,8 @@ class Design:
         held = {number for sweep in sweeps for number in sweep.loads + sweep.reloads}
         sums = [self.pack * self.routine.operands[number].lanes for number in self.summed if number in kernel.writes]
         if self.whole_rows:
-            most = min(_ROW_REGISTERS // max(self._bytes(held) // 4 + sum(sums), 1), _ROW_COLUMNS // self.pack)
+            spare = _ROW_REGISTERS - 2 * len(kernel.row_operands)
+            most = min(spare // max(self._bytes(held) // 4 + sum(sums), 1), _ROW_COLUMNS // self.pack)
         else:
             streamed = self._bytes(held - self._weights) or self._bytes(held) or _BYTES_IN_FLIGHT
             most = min(-(-_BYTES_IN_FLIGHT // streamed), _ROW_COLUMNS // self.pack)
@@ -115,14 +117,13 @@ class Design:
         reads = [{each.attribute[0] for each in body if each.op == "load"} for body in bodies]
         peaks = [None, *map(_running_peak, kernel.loops, kernel.loops[1:])]
         later = set[int]().union(*reads[1:])
+        # Sums leave room for few blocks, which cannot cover each other's waits, so they prefetch the next row.
+        prefetches = bool(self.summed and later)
+        first = reads[0] if reads else set()
+        cached = self._weights | (later - first) if prefetches else self._weights - first
         sweeps = []
         for number, (loop, body, own) in enumerate(zip(kernel.loops, bodies, reads, strict=True)):
-            others = set[int]().union(*reads[:number], *reads[number + 1 :])
-            late = own & self._weights - others if number else set()
-            fresh = own & self._weights - set[int]().union(*reads[:number]) - late if number else own
-            early = set() if number else later - own - self._weights
-            # Sums leave room for few blocks, which cannot cover each other's waits.
-            ahead = (own | later) - self._weights if not number and later and self.summed else set()
+            is_first = number == 0
             sweeps.append(
                 Sweep(
                     body,
@@ -130,11 +131,11 @@ class Design:
                     row_reductions=[each for each in loop.reductions if not each.is_total],
                     stores=loop.stores,
                     after=loop.after,
-                    loads=sorted(fresh),
-                    reloads=sorted(own - fresh - late),
-                    early_loads=sorted(early),
-                    late_loads=sorted(late),
-                    prefetches=sorted(ahead),
+                    loads=sorted(own - cached) if is_first else [],
+                    reloads=[] if is_first else sorted(own - cached),
+                    early_loads=sorted(later - own - cached) if is_first else [],
+                    late_loads=sorted(own & cached),
+                    prefetches=sorted((own | later) - self._weights) if is_first and prefetches else [],
                     peak=peaks[number],
                 )
             )

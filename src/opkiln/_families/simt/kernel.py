@@ -14,7 +14,9 @@ from opkiln._lowering.schedule import Store
 class KernelCode:
     """The vector version moves aligned packs of columns. The general one moves single elements, at any strides."""
 
-    def __init__(self, design: Design, host: HostCode, number: int, general: bool, varying: Collection[int] = ()) -> None:
+    def __init__(
+        self, design: Design, host: HostCode, number: int, general: bool, varying: Collection[int] = ()
+    ) -> None:
         """The dtypes of the `varying` operands are read from the launch."""
         self._varying = varying
         self.kernel = kernel = design.routine.kernels[number]
@@ -44,14 +46,17 @@ class KernelCode:
         stores = [*kernel.stores, *(store for sweep in sweeps for store in sweep.stores)]
         used = {source for each in in_rows for source in each.inputs}.union(*(store.values for store in stores))
         self.per_row = [each for each in splats if each in used]
-        self.per_block = [v for v in kernel.uniform if v in derived or any(v in each.inputs for each in derived if not each.is_total)]
+        self.per_block = [
+            v for v in kernel.uniform if v in derived or any(v in each.inputs for each in derived if not each.is_total)
+        ]
         # Loads first, so that none waits behind arithmetic on another.
         self.before = sorted(kernel.before, key=lambda each: each.op != "load")
         self.earlier_totals = [each for each in kernel.uniform if each.is_total]
         self.most_folds = max(map(len, [self.earlier_totals, kernel.totals, *(each.row_reductions for each in sweeps)]))
         self.rewrites_row_value = any(store.operand in kernel.reads for store in kernel.stores)
         # The blocks of a split tensor have the same strides, so one of them finds the row for all.
-        visited = {*kernel.row_operands, *([] if self.guide is None else [self.guide])}
+        self.found_late = [] if general else self.summed
+        visited = {*kernel.row_operands, *([] if self.guide is None else [self.guide])} - {*self.found_late}
         self._leaders = {operands[number].position: number for number in sorted(visited, reverse=True)}
         self.leaders = sorted(self._leaders.values())
 
@@ -115,7 +120,7 @@ class Step:
         self.is_edge = is_edge
         self._prefix = "edge_" if is_edge else ""
         self.pack, self.slots = (1, 1) if is_edge else (code.pack, code.slots)
-        self.left = f"{self._prefix}left"
+        self.left, self._column = f"{self._prefix}left", f"{self._prefix}column"
 
     def _name(self, number: int) -> str:
         return self._prefix + self._code.name(number)
@@ -125,8 +130,7 @@ class Step:
         return 1 if self._code.general else self.pack * self._code.operands[number].lanes
 
     def _stride(self, number: int) -> str:
-        is_variable = self._code.general or number in self._code.summed
-        return f"worker.column_stride({number})" if is_variable else str(self._code.column_bytes(number))
+        return f"worker.column_stride({number})" if self._code.general else str(self._code.column_bytes(number))
 
     def _accesses(self, number: int, as_terms: bool = False) -> list[str]:
         """The addresses for a slot: of its pack, or of each lane."""
@@ -138,15 +142,17 @@ class Step:
         return [first, f"{first} + worker.lane_stride({number})"][:lanes]
 
     def addresses(self, sweep: Sweep) -> list[str]:
-        stored = [store.operand for store in sweep.stores]
+        ahead = [] if self._code.general or self.is_edge else sweep.prefetches
+        stored = [store.operand for store in sweep.stores if store.operand not in self._code.found_late]
         return [
-            f"const int64_t {self._name(n)}_at = {self._code.address(n)} + (int64_t){self._prefix}column * {self._stride(n)};"
-            for n in sorted({*sweep.loads, *sweep.reloads, *sweep.early_loads, *sweep.late_loads, *stored})
+            f"const int64_t {self._name(n)}_at = {self._code.address(n)} + (int64_t){self._column} * {self._stride(n)};"
+            for n in sorted({*sweep.loads, *sweep.reloads, *sweep.early_loads, *sweep.late_loads, *ahead, *stored})
         ]
 
     def packs(self, numbers: Iterable[int]) -> list[str]:
         return [
-            f"okl_pack<{self._code.dtype(n)}, {self._count(n)}> {self._name(n)}[{self.slots}][{len(self._accesses(n))}];"
+            f"okl_pack<{self._code.dtype(n)}, {self._count(n)}> "
+            f"{self._name(n)}[{self.slots}][{len(self._accesses(n))}];"
             for n in numbers
         ]
 
@@ -171,7 +177,7 @@ class Step:
 
     def _expression(self, instruction: Instruction) -> str:
         if instruction.op == "column":
-            return f"(int32_t)(worker.first_column + {self._prefix}column + offset + n)"
+            return f"(int32_t)(worker.first_column + {self._column} + offset + n)"
         if instruction.op != "load":
             return self._code.expression(instruction)
         number, lane = instruction.attribute
@@ -199,8 +205,10 @@ class Step:
             f"okl_store<{code.dtype(number)}, {count}>({values}, {at}, {code.last_arguments(number)});"
             for values, at in zip(new, self._accesses(number), strict=False)
         ]
+        find = f"const int64_t {name}_at = worker.element_address({number}, first_row + worker.team, {self._column});"
+        found = [find] if number in code.found_late else []
         if number not in code.summed or self.is_edge:
-            return plain
+            return found + plain
         terms = [
             f"worker.store_terms<{count}>({number}, {values}, {at}, first_row);"
             for values, at in zip(new, self._accesses(number, as_terms=True), strict=False)
@@ -209,9 +217,11 @@ class Step:
         return [
             f"if (worker.mode({number}) == OKL_EACH_WORKER && !streams) {{",
             f"    OKL_UNROLL for (int n = 0; n < {total}; n++) {name}_sums[slot][n] += {name}_new[n];",
-            f"}} else if (worker.mode({number}) == OKL_IN_PLACE) {{",
-            *(f"    {line}" for line in plain),
             "} else {",
-            *(f"    {line}" for line in terms),
+            *(f"    {line}" for line in found),
+            *(
+                f"    if (worker.mode({number}) == OKL_IN_PLACE) {a}\n    else {b}"
+                for a, b in zip(plain, terms, strict=True)
+            ),
             "}",
         ]

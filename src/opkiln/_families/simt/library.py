@@ -53,7 +53,9 @@ class _Routine:
             (self.kernel(number, general=False) if kernel.loops else None, self.generals[number])
             for number, kernel in enumerate(routine.kernels)
         ]
-        text = templates.render("simt/routine.j2", symbol=symbol, title=comment(title), kernels=kernels, **self._context)
+        text = templates.render(
+            "simt/routine.j2", symbol=symbol, title=comment(title), kernels=kernels, **self._context
+        )
         return text, sum(vector.cost for vector, _ in kernels if vector)
 
 
