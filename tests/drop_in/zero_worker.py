@@ -2,7 +2,6 @@
 
 import os
 import sys
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -20,18 +19,12 @@ ADAMW = {"optimizer": {"type": "AdamW", "params": {"lr": 0.01, "weight_decay": 0
 RUNS = {"2": (2, {}), "3": (3, {}), "3-bf16": (3, {"bf16": {"enabled": True}})}
 
 
-@contextmanager
-def launches():
-    """The kernels that are launched meanwhile."""
-    found, launch = [], CPULauncher.launch
+LAUNCHED = []
 
-    def counted(self, function, *args):
-        launch(self, function, *args)
-        found.append(function.call.__name__)
 
-    CPULauncher.launch = counted
-    yield found
-    CPULauncher.launch = launch
+def counted(self, function, *args, launch=CPULauncher.launch):
+    launch(self, function, *args)
+    LAUNCHED.append(function)
 
 
 def start(stage, zero=OFFLOAD, make_optimizer=None, as_factory=False, **config):
@@ -50,9 +43,9 @@ def train(engine, steps, by_opkiln):
         x = torch.randn(16, 24, generator=torch.Generator().manual_seed(2 * step + RANK))
         loss = (engine(x.to(engine.get_data_types()[0])).float() - x[:, :16].sin()).square().mean()
         engine.backward(loss)
-        with launches() as launched:
-            engine.step()
-        assert len(launched) >= 2 if by_opkiln else not launched, launched  # one for each group
+        LAUNCHED.clear()
+        engine.step()
+        assert len(LAUNCHED) >= 2 if by_opkiln else not LAUNCHED  # a kernel for each group
         losses.append(loss.item())
     return losses
 
@@ -86,9 +79,9 @@ def ours():
     quantized = {"zero_quantized_weights": True, "stage3_param_persistence_threshold": 0, **OFFLOAD}
     engine = start(3, quantized, **ADAMW, bf16={"enabled": True})
     found["quantized"] = train(engine, range(12), True)
-    with launches() as launched:
-        engine(torch.zeros(1, 24, dtype=torch.bfloat16))
-    assert launched
+    LAUNCHED.clear()
+    engine(torch.zeros(1, 24, dtype=torch.bfloat16))
+    assert LAUNCHED
 
     allowed = {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
     for stage in (2, 3):
@@ -131,6 +124,7 @@ def shared_memory():
 
 
 if __name__ == "__main__":
+    CPULauncher.launch = counted
     if JOB.startswith("stock"):
         # Training does not use this op, and it is slow to build.
         sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
