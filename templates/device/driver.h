@@ -110,7 +110,7 @@ struct okl_item {
             int64_t count = 1, axes = 0, dense = term_row_bytes(n);
             for (int64_t axis = rank; axis--; dense *= sizes[axis]) {
                 const int64_t elements = strides(n)[axis] / 4;
-                if (!elements != summed) continue;
+                if ((elements == 0) != summed) continue;
                 const int64_t size = mode(n) == OKL_EVERY_ROW ? sizes[axis] : axis == rank - 1 ? cut.row_workers : 1;
                 axis_words[OKL_AXIS_SIZE] = size, axis_words[OKL_AXIS_FROM_STRIDE] = dense;
                 axis_words[OKL_AXIS_TO_STRIDE] = elements / own.sum_run * own.sum_pitch + elements % own.sum_run * operand.size;
