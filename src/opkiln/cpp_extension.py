@@ -78,7 +78,7 @@ def load(
         "program" if is_standalone else "module" if is_python_module else "operators",
     )
     extension = _Extension(request, backend)
-    loaded = extension.build(verbose) if is_standalone else extension.load(verbose)
+    loaded: Any = extension.build(verbose) if is_standalone else extension.load(verbose)
     if build_directory:
         with _suppress(CannotBuildError):  # a cached extension loads with no compiler
             extension.compile_commands(build_directory)

@@ -83,6 +83,7 @@ class Function:
 
     def __init__(self, name: str, address: Any, texts: Sequence[str], device_type: str) -> None:
         self.__name__, self._call, self._device_type = name, address, device_type
+        self._parameters: list[Parameter] | None
         self._call.restype, self._parameters = prototype(name, texts) or (None, None)
 
     def __repr__(self) -> str:

@@ -74,7 +74,7 @@ def installed() -> TorchBuild:
         standards = re.findall(r"-std=(c\+\+\d\d)", (folder / "utils/cpp_extension.py").read_text(encoding="utf-8"))
     except OSError:
         standards = []
-    details = [torch.version.git_version[:12], torch.version.cuda, torch.version.hip, not new_abi and "old ABI"]
+    details = [torch.version.git_version[:12], torch.version.cuda, torch.version.hip, "" if new_abi else "old ABI"]
     python = sysconfig.get_config_var("SOABI")
     description = f"torch {torch.__version__} [{' '.join(filter(None, details))}], {python}"
     return TorchBuild(folder, description, max(standards, default="c++17"), tuple(abi_flags))
