@@ -17,7 +17,8 @@ from .toolkits import PLACES, Toolkit, Unsuitable, inspected
 _DEVICE_FLAGS = ("-std=c++17", "-fmad=false")
 _HOST_FLAGS = ("-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-strict-aliasing")
 # Each library keeps its runtime to itself, so torch's, of whatever release, never meets it.
-_LINK_FLAGS = ("-shared", "-Wl,--as-needed,--exclude-libs,ALL,-z,defs")
+# Local symbols are dropped (-x), as they name nvcc's temporary files, and so differ from build to build.
+_LINK_FLAGS = ("-shared", "-Wl,--as-needed,--exclude-libs,ALL,-z,defs,-x")
 _GET_HOST = "install one, or name it in CUDAHOSTCXX"
 
 

@@ -101,7 +101,7 @@ def test_the_catalogues_wheel_is_small_portable_and_has_every_tier():
 def test_the_pure_wheel_holds_every_source_file():
     source = Path(os.environ["SOURCE_COPY"])
     listed = subprocess.check_output(
-        ["git", "ls-files", "src", "builders", "kernels", "templates"], cwd=source, text=True
+        ["git", "ls-files", "src/opkiln", "builders", "kernels", "templates"], cwd=source, text=True
     )
     expected = {f"opkiln/{name.removeprefix('src/opkiln/')}" for name in listed.splitlines()}
     assert expected - set(zipfile.ZipFile(built("opkiln-*.whl")).namelist()) == set()
