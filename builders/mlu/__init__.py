@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from opkiln import SettingError, UnknownNameError
 from opkiln.backend import DeviceOpBuilder, Emulator, TileFamily, Toolchain, VendorOp, setting, shipped_emulator
 
-from ..sdaa.toolkit import Toolkit, package_version
+from .._toolkit import Toolkit, package_version
 from . import targets
 
 if TYPE_CHECKING:

@@ -103,7 +103,7 @@ class okl_chip : public okl_plain_chip<okl_chip> {
         if (!is_one_copy(to_pitch, rows, bytes)) return plain::store(to, to_pitch, from, from_pitch, rows, bytes);
         __memcpy_async((void *)to, from, bytes, NRAM2GDRAM, (int32_t)to_pitch, from_pitch, rows - 1);
     }
-    OKL_DEVICE void store_sum(int64_t to, okl_tile from, int32_t n) { __bang_atomic_reduce_add((float *)to, (float *)from, n); }
+    OKL_DEVICE void store_add(int64_t to, okl_tile from, int32_t n) { __bang_atomic_reduce_add((float *)to, (float *)from, n); }
 
     template <class T> OKL_DEVICE void add(okl_tile to, okl_tile a, okl_tile b, int32_t n) { __bang_add((T *)to, (T *)a, (T *)b, n); }
     template <class T> OKL_DEVICE void sub(okl_tile to, okl_tile a, okl_tile b, int32_t n) { __bang_sub((T *)to, (T *)a, (T *)b, n); }

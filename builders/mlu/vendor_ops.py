@@ -8,7 +8,7 @@ import torch
 from opkiln import Op
 from opkiln.backend import VendorOp
 
-from ..sdaa import fused_adam
+from .. import _fused_adam as fused_adam
 
 
 @cache

@@ -130,7 +130,7 @@ class okl_chip {
         for (int32_t row = 0; row < rows; row += together)
             AscendC::DataCopyPad(global<uint8_t>(to + row * to_pitch), okl_at(from, row * from_pitch), shape);
     }
-    OKL_DEVICE void store_sum(int64_t to, tile from, int32_t n) {
+    OKL_DEVICE void store_add(int64_t to, tile from, int32_t n) {
         AscendC::SetAtomicAdd<float>();
         AscendC::DataCopyPad(global<float>(to), as<float>(from), AscendC::DataCopyExtParams((uint16_t)1, (uint32_t)n * 4, 0, 0, 0));
         AscendC::SetAtomicNone();
@@ -183,7 +183,13 @@ class okl_chip {
         AscendC::ShiftLeft(as<uint32_t>(to), as<uint32_t>(x), (uint32_t)bits, n), finish();
     }
     OKL_DEVICE void shift_right(tile to, tile x, int32_t bits, int32_t n) { AscendC::ShiftRight(as<int32_t>(to), as<int32_t>(x), bits, n), finish(); }
-    OKL_DEVICE void count_up(tile to, int32_t first, int32_t n) { AscendC::CreateVecIndex(as<int32_t>(to), first, (uint32_t)n), finish(); }
+
+    /* CreateVecIndex writes its first lanes from the scalar unit, and in some releases by way of a float. */
+    OKL_DEVICE void count_up(tile to, int32_t first, int32_t n) {
+        begin_scalar();
+        AscendC::CreateVecIndex(as<int32_t>(to), (int32_t)0, (uint32_t)n), finish();
+        if (first) add_scalar<int32_t>(to, to, first, n);
+    }
 
     template <int Test, class Right, class Otherwise>
     OKL_DEVICE void choose(tile to, tile left, const Right &right, tile chosen, const Otherwise &otherwise, int32_t n) {

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opkiln import DeviceError, UnknownNameError
+from opkiln import OpNotImplementedError, UnknownNameError
 from opkiln.backend import DeviceOpBuilder, Emulator, TileFamily, Toolchain, VendorOp, shipped_emulator
 
-from .toolkit import Toolkit, package_version
+from .._toolkit import Toolkit, package_version
 
 if TYPE_CHECKING:
     from opkiln import Op
@@ -77,7 +77,7 @@ class SDAAOpBuilder(DeviceOpBuilder):
     def stream(cls, index: int) -> int:
         handle = getattr(cls.torch_module().current_stream(index), cls.stream_attribute, None)
         if not isinstance(handle, int):  # the default stream will not do: the kernel could overtake its inputs
-            raise DeviceError(
+            raise OpNotImplementedError(
                 f"this torch_sdaa's streams have no integer `{cls.stream_attribute}`, so a kernel cannot be put on "
                 "the current stream. Upgrade torch_sdaa."
             )

@@ -7,7 +7,7 @@ import torch
 from opkiln import Op
 from opkiln.backend import VendorOp
 
-from . import fused_adam
+from .. import _fused_adam as fused_adam
 
 
 def _takes(param: Any) -> bool:

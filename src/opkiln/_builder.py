@@ -138,7 +138,7 @@ class OpBuilder(ABC):
             definition.name if standard else f"{definition.name}({contents[0][1]})",
             self.backend,
             target,
-            key_of(definition.name, contents, self.backend, target, ABI_VERSION),
+            key_of(definition.name, contents, self.backend, target, ABI_VERSION, *self._host),
             self._build_key,
             lambda: self._plan(_lowered(definition, variants)),
             wanted=None if self.emulated else Wanted(definition.name, contents, self._rank),
@@ -167,6 +167,11 @@ class OpBuilder(ABC):
     @property
     def _library_target(self) -> str:
         return self.target
+
+    @property
+    def _host(self) -> tuple[str, ...]:
+        """What else a library has to suit, beside its target."""
+        return ()
 
     def _rank(self, target: str) -> int | None:
         """How well a prebuilt library for that target serves: 0 is the best, and None will not do."""

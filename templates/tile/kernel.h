@@ -105,7 +105,7 @@ class okl_core {
 
     template <int Size, int Lanes> OKL_DEVICE void load(int32_t operand, int32_t start, uint64_t reading_loops) {
         typedef typename okl_bits<Size>::type bits;
-        if (!rows_fit_ && !(reading_loops >> ahead_.loop & 1)) return;
+        if (!rows_fit_ && ahead_.loop < 64 && !(reading_loops >> ahead_.loop & 1)) return;
         const okl_span span = span_at(ahead_);
         const okl_tile to = okl_at(loading_, start);
         const int32_t row_bytes = span.pitch * Size * Lanes;
@@ -166,7 +166,7 @@ class okl_core {
         okl_span span = elements;
         if (job.mode(operand) == OKL_EACH_WORKER) {
             to += row_worker_ * width_ * stride;
-            if (now_.block != row_worker_) return chip.store_sum(to, from, span.columns * Lanes);
+            if (now_.block != row_worker_) return chip.store_add(to, from, span.columns * Lanes);
         }
         if (!pitch) span.rows = 1;
         if (!stride) span.columns = 1;

@@ -129,7 +129,7 @@ template <class Chip> class okl_plain_chip {
         if (to_pitch == bytes && from_pitch == bytes) bytes *= rows, rows = 1;
         for (int32_t row = 0; row < rows; row++) self().start_copy_out(to + row * to_pitch, from + row * from_pitch, bytes);
     }
-    OKL_DEVICE void store_sum(int64_t to, okl_tile from, int32_t n) {
+    OKL_DEVICE void store_add(int64_t to, okl_tile from, int32_t n) {
         for (int32_t done = 0; done < 4 * n; done += OKL_CHIP_BYTES) {
             const int32_t bytes = 4 * n - done < OKL_CHIP_BYTES ? 4 * n - done : OKL_CHIP_BYTES;
             self().copy_in(work(), to + done, bytes);

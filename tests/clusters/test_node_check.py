@@ -33,6 +33,17 @@ def test_wrong_ranks_are_named(cluster):
     assert "it received values that the other ranks did not" in third
 
 
+def test_a_rank_that_cannot_join_the_allreduce_keeps_none_waiting(cluster):
+    script = cluster.folder / "dead_device.py"
+    script.write_text(
+        "import os, sys, torch\nfrom opkiln._cli import main\n"
+        "if os.environ['RANK'] == '1':\n    torch.Tensor.to = lambda *args: 1 / 0\n"
+        "sys.exit(main(['selftest', *sys.argv[1:]]))\n"
+    )
+    output = cluster.torchrun(script, *SMALL).finish(1)
+    assert re.search(r"its device failed: ZeroDivisionError.*WRONG: rank 1 \(\S+\), of 2", output, re.DOTALL)
+
+
 def dlrover_run(cluster, *arguments):
     """Its master listens on every interface, so the job gets a network with only loopback."""
     if subprocess.run(["unshare", "-rn", "true"], capture_output=True).returncode:

@@ -76,6 +76,12 @@ compare(ops.rms_norm, rms_norm, ((2, 8), Replicate()), ((8,), Replicate()))
 compare(ops.swiglu, lambda gate, up: functional.silu(gate) * up, ((1, 9), Shard(0)), ((1, 9), Shard(0)))
 compare(ops.bias_gelu, lambda x, bias: functional.gelu(x + bias), ((3, 9), Shard(1)), ((9,), Shard(0)))
 
+weight = distribute_tensor(torch.ones(4), MESH, [Shard(0)]).requires_grad_()
+loss, weight.grad = (weight * weight).sum(), torch.ones_like(weight)
+opkiln.optim.SGD([weight]).step()
+with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    loss.backward()
+
 # These need other ranks' data.
 del os.environ["OPKILN_FALLBACK"]
 with pytest.warns(opkiln.FallbackWarning, match="own shards"):

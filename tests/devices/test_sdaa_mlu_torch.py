@@ -209,7 +209,7 @@ def test_kernels_run_on_the_current_stream_and_the_rest_falls_back(backend, tmp_
         with pytest.warns(opkiln.FallbackWarning, match="streams have no integer `sdaa_stream`"):
             y = rms_norm(x.half(), weight.half())
         torch.testing.assert_close(y.cpu().float(), expected, atol=1e-2, rtol=1e-2)
-        with pytest.raises(opkiln.DeviceError, match="Upgrade torch_sdaa"):
+        with pytest.raises(opkiln.OpNotImplementedError, match="Upgrade torch_sdaa"):
             rms_norm(x, weight)
     assert counter(b"launches") == before
     """

@@ -188,6 +188,9 @@ PLANTED = {
         Load(t, x, 8); Sync<HardEvent::MTE2_V>(); out.EnQue(t); t = out.DeQue<float>();
         Store(y[8 * i], t, 8); out.FreeTensor(t); }}""",
     ),
+    "index over a pending read": Planted(
+        "sync: CreateVecIndex.*V_S", "Abs(c, a, 8); [[Wait()~~Sync<HardEvent::V_S>()]]; CreateVecIndex(a, 0.0f, 8);"
+    ),
     "wait without set": Planted("flag: WaitFlag", "SetFlag<HardEvent::V_S>(0); WaitFlag<HardEvent::V_S>([[1~~0]]);"),
     "set twice": Planted(
         "flag: SetFlag.*still set",

@@ -134,6 +134,29 @@ def test_a_long_chain_reuses_its_tiles():
     assert_matches(state, expected)
 
 
+def test_more_loops_over_a_long_row_than_a_mask_has_bits():
+    @float32_op
+    def settle(state: kl.InOut, x: kl.Tensor):
+        mean = 0.0
+        for _ in range(66):
+            mean = kl.mean(x + mean / 2)
+        state[...] = state + mean
+
+    state, x = torch.randn(2, 1, 20000)
+    expected = state.double() + 2 * x.double().mean()
+    load(settle)(state, x)
+    assert_matches(state, expected)
+
+
+@pytest.mark.parametrize("op", ["cross_entropy", *USER_OPS], ids=str)
+def test_no_bool_is_cast_to_a_float(op):
+    """g++ would, but bisheng refuses."""
+    source = opkiln.get_builder(op, "npu").render()["kernels0.asc"]
+    casts = re.findall(r"lane, \(float\)\((.*)\)\);", source)
+    assert all(cast.endswith("? 1.0f : 0.0f") for cast in casts)
+    assert casts or op != "cross_entropy"
+
+
 def test_an_op_too_large_for_the_chip_is_not_implemented():
     @float32_op
     def crowded(state: kl.InOut):

@@ -33,6 +33,17 @@ def test_a_capturable_step_reads_nothing_on_the_host(monkeypatch):
     assert (step.device.type, step.cpu().item()) == ("npu", 3)
 
 
+def test_a_count_on_the_device_never_moves():
+    params = [torch.ones(4).npu().requires_grad_() for _ in range(2)]
+    optimizer, places = opkiln.optim.Lamb(params, capturable=True), []
+    for grads in ([torch.ones(4).npu()] * 2, [torch.ones(4).npu(), None]):
+        params[0].grad, params[1].grad = grads
+        optimizer.step()
+        places.append([optimizer.state[param]["step"].data_ptr() for param in params])
+    assert places[0] == places[1]
+    assert [optimizer.state[param]["step"].cpu().item() for param in params] == [2, 1]
+
+
 def test_capturing_a_step_whose_count_is_on_the_host_is_refused(monkeypatch):
     param = torch.ones(4).npu().requires_grad_()
     param.grad = torch.ones(4).npu()

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import textwrap
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -84,6 +85,17 @@ def _block(rank: int, length: int) -> Any:
     return np.random.default_rng(rank).integers(1, 256, length).astype(np.float32)
 
 
+def _cannot_take_part(standings: Sequence[tuple[str | None, str]]) -> list[str | None] | None:
+    """From each rank's error and backend. A node that has lost its devices detects the CPU."""
+    backends = Counter(backend for _, backend in standings)
+    usual = max(backends, key=lambda backend: (backend != "cpu", backends[backend]))
+    faults = [
+        error or (None if backend == usual else f"it could not take part, as its backend is {backend}, not {usual}")
+        for error, backend in standings
+    ]
+    return faults if any(faults) else None
+
+
 def _allreduce_faults(ranks: Ranks, builder: OpBuilder, device: str) -> list[str | None]:
     """Block r is zero on all but rank r, and all fill the last block. So a wrong sum shows whose fault it is."""
     count = len(ranks.hosts)
@@ -94,8 +106,13 @@ def _allreduce_faults(ranks: Ranks, builder: OpBuilder, device: str) -> list[str
     sent[ranks.own] = sent[count] = expected[ranks.own]
     error, wrong = None, set()
     try:
-        group = None if device == "cpu" else distributed.new_group(backend=builder.collective_library)
         tensor = torch.from_numpy(sent).to(device)
+    except Exception as problem:
+        error = f"it could not take part, as its device failed: {in_words(problem)}"
+    if absent := _cannot_take_part(ranks.gather((error, builder.backend))):
+        return absent  # the others would wait for them
+    try:
+        group = None if device == "cpu" else distributed.new_group(backend=builder.collective_library)
         distributed.all_reduce(tensor, group=group)
         wrong = set(np.flatnonzero((tensor.cpu().numpy() != expected).any(1)).tolist())
     except Exception as problem:

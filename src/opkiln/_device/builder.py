@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 import sys
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from opkiln._runtime.arguments import Arguments
     from opkiln._runtime.library import Launcher, Library
 
+_REQUIRED = ("backend", "device_type", "example_target", "trial_source", "remedy")
 _launchers: dict[tuple[Any, ...], Launcher] = {}
 
 
@@ -41,6 +43,8 @@ class DeviceOpBuilder(OpBuilder):
     remedy: ClassVar[str]  # what to do when no compiler works
 
     def __init__(self, op: str | OpLike, target: str | None = None, emulate: bool = False) -> None:
+        if missing := [name for name in _REQUIRED if not hasattr(self, name)]:
+            raise OpkilnError(f"the backend {type(self).__name__} must set {', '.join(missing)}.")
         self.emulated = emulate
         if emulate:
             self.device_type = "cpu"
@@ -212,6 +216,10 @@ class DeviceOpBuilder(OpBuilder):
     def _library_target(self) -> str:
         return f"{self.target}, emulated" if self.emulated else self.target
 
+    @property
+    def _host(self) -> tuple[str, ...]:
+        return (platform.machine(),)
+
     def _emulator(self) -> Emulator:
         emulator = self.emulator()
         if emulator is None:
@@ -277,6 +285,7 @@ class DeviceOpBuilder(OpBuilder):
             key: tuple[Any, ...] = (type(self), adapter.name, emulator.folder, emulator.cores)
             return _launchers.get(key) or _launchers.setdefault(key, EmulatedLauncher(type(self), adapter, emulator))
         key = (type(self), adapter.name, device)
+        self.stream(device_index(device))  # if it cannot be read, the call can still fall back
         if key not in _launchers:
             _launchers[key] = DeviceLauncher(type(self), adapter, device, self.core_count(device_index(device)))
         return _launchers[key]

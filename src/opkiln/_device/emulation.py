@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import platform
 import threading
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -92,7 +93,7 @@ def runtime(folder: Path) -> Any:
         f"the {folder.name} emulator",
         "cpu",
         "host",
-        key_of("emulator", sorted(files.items())),
+        key_of("emulator", platform.machine(), sorted(files.items())),
         lambda: _compiler().identity,
         lambda: _plan(files, sources, ["-O2"], {}),
     )

@@ -108,6 +108,7 @@ class Router:
             return builder
         try:
             library = builder._library(self._op, arguments.variant)
+            launcher = builder._launcher(arguments.adapter, arguments.device)
         except (BuildError, OpNotImplementedError) as error:
             was_tried = not isinstance(error, CannotBuildError | OpNotImplementedError)
             if self._pinned or (was_tried and builder.run_on_hardware):
@@ -118,7 +119,7 @@ class Router:
                 builder._distrust(self._op, library, arguments, values) if self._checks_first_use else ("", False)
             )
             if not reason:
-                return KernelCall(arguments, library, builder._launcher(arguments.adapter, arguments.device))
+                return KernelCall(arguments, library, launcher)
             if not lasts:
                 return reason
         self.unavailable[arguments.device, arguments.variant] = reason

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opkiln._errors import OpkilnError
+from opkiln._errors import DeviceError, OpkilnError
 from opkiln._op import Op
 from opkiln._runtime.arguments import Arguments
 from opkiln._runtime.calls import Call
@@ -38,6 +38,8 @@ def first_use_failure(
     for case in _CASES:
         try:
             trial.run(case)
+        except DeviceError:
+            raise  # perhaps one card's fault, or a passing one, and so no verdict on the kernel
         except (Mismatch, OpkilnError) as error:
             return f"in the {case.name} case ({trial.arguments}), {str(error).rstrip('.')}."
     if trial.unchecked:

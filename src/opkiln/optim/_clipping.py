@@ -16,7 +16,8 @@ def _across_shards(total: float, grad: Any) -> float:
     mesh = grad.device_mesh
     if any(placement.is_partial() for placement in grad.placements):
         raise ArgumentError("max_grad_norm needs gradients that are summed already, but one is a Partial DTensor.")
-    summed = torch.tensor(total, dtype=torch.float64 if grad.device.type == "cpu" else torch.float32).to(grad.device)
+    dtype = torch.float64 if mesh.device_type == "cpu" else torch.float32
+    summed = torch.tensor(total, dtype=dtype).to(mesh.device_type)  # offloaded gradients are not where the mesh is
     for axis, placement in enumerate(grad.placements):
         if not placement.is_replicate():
             torch.distributed.all_reduce(summed, group=mesh.get_group(axis))

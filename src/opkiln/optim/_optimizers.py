@@ -87,9 +87,11 @@ class Lion(FusedOptimizer):
         weight_decay: float = 0.0,
         *,
         maximize: bool = False,
+        capturable: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(params, _checked(lr=lr, betas=betas, weight_decay=weight_decay, maximize=maximize), **options)
+        defaults = _checked(lr=lr, betas=betas, weight_decay=weight_decay, maximize=maximize, capturable=capturable)
+        super().__init__(params, defaults, **options)
 
 
 class Lamb(FusedOptimizer):
@@ -109,6 +111,7 @@ class Lamb(FusedOptimizer):
         min_trust: float = 0.0,
         max_trust: float = math.inf,
         maximize: bool = False,
+        capturable: bool = False,
         **options: Any,
     ) -> None:
         if min_trust > max_trust:
@@ -122,5 +125,6 @@ class Lamb(FusedOptimizer):
             min_trust=min_trust,
             max_trust=max_trust,
             maximize=maximize,
+            capturable=capturable,
         )
         super().__init__(params, defaults, **options)

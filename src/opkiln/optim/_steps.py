@@ -32,22 +32,20 @@ class StepCounts:
 
 
 class DeviceStepCounts:
-    """The same in device memory, where a captured graph advances them and its kernels read them."""
+    """Counts in device memory, where a captured graph advances them. Once there, a count never moves."""
 
     def __init__(self, states: Sequence[dict[str, Any]], device: torch.device) -> None:
-        counts = [float(state["step"]) for state in states]
-        self._counts = torch.tensor(counts, dtype=torch.float32, device="cpu").to(device)
-        self._upcoming = torch.empty_like(self._counts)
-        self._views, self._upcoming_views = self._counts.unbind(), list(self._upcoming.unbind())
-        for state, view in zip(states, self._views, strict=True):
-            state["step"] = view
+        for state in states:
+            count = state["step"]
+            if not isinstance(count, torch.Tensor) or (count.device, count.dtype) != (device, torch.float32):
+                state["step"] = torch.tensor(float(count), dtype=torch.float32, device="cpu").to(device)
+        self._counts = [state["step"] for state in states]
 
     def are(self, counts: Sequence[Any]) -> bool:
-        return len(counts) == len(self._views) and all(map(is_, counts, self._views))
+        return len(counts) == len(self._counts) and all(map(is_, counts, self._counts))
 
     def upcoming(self) -> list[torch.Tensor]:
-        torch.add(self._counts, 1, out=self._upcoming)
-        return self._upcoming_views
+        return list(torch._foreach_add(self._counts, 1))
 
     def advance(self) -> None:
-        self._counts.copy_(self._upcoming)
+        torch._foreach_add_(self._counts, 1)

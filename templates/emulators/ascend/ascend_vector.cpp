@@ -181,6 +181,12 @@ void duplicate(Call call, Type type, const Local &to, const void *value, int64_t
 }
 
 void progression(Call call, Type type, const Local &to, const void *first, const void *step, int64_t count) {
+    if (core.arch == 2201 && count > 0) { // the scalar unit writes the first block, and waits for nothing first
+        enter(call);
+        begin_instruction(S);
+        note_write(locate(to, size_of(type), "dst"));
+        wait_for_queue(S, V, signal_for_queue(S, V));
+    }
     if (!begin_vector(call, count)) return;
     Span result = vector_result(to, count * size_of(type), "dst");
     with_number(type, [&](auto format) {

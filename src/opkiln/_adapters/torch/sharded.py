@@ -74,6 +74,7 @@ def on_shards(op: Op, values: Sequence[Any]) -> Callable[[], Any] | None:
     zipped = dispatcher.zipped(values)
     items = [zipped.item(number) for number in range(zipped.count)] if zipped else [list(values)]
     wrappers: list[tuple[Any, _Plan] | None] = []
+    written = []
     for item in items:
         tensors = [item[position] for position in positions]
         if not any(isinstance(each, DTensor) for each in tensors):
@@ -81,6 +82,7 @@ def on_shards(op: Op, values: Sequence[Any]) -> Callable[[], Any] | None:
             continue
         if (plan := _plan(program, tensors)) is None:
             return None
+        written += [tensors[position] for position in program.updates]
         wrappers.append((tensors[0].device_mesh, plan))
         for position, tensor, gradient in zip(positions, tensors, plan.gradients, strict=True):
             is_recorded = tensor.requires_grad and torch.is_grad_enabled()
@@ -103,6 +105,7 @@ def on_shards(op: Op, values: Sequence[Any]) -> Callable[[], Any] | None:
 
     def run() -> Any:
         returned = prepared()
+        dispatcher.adapter(items[0]).mark_written(written)  # a shard has a version of its own
         results = [
             [wrapped(number, result, each) for number, each in enumerate(local)]
             if zipped

@@ -36,8 +36,9 @@ def compute(m: Arithmetic, instruction: Instruction, inputs: Sequence[Value]) ->
         return _saturated(m, numbers[0], type, instruction.attribute)
     if "i64" in (type, worked_on) or op == "quotient":
         lanes = [m.flags(inputs[0]), *numbers[1:]] if op == "where" else numbers
-        result = m.each_lane("f32" if type == "bool" else type, _LANE_EXPRESSIONS[op], lanes)
-        return m.from_flags(result) if type == "bool" else result
+        if type == "bool":  # bisheng casts no bool to a float
+            return m.from_flags(m.each_lane("f32", f"{_LANE_EXPRESSIONS[op]} ? 1.0f : 0.0f", lanes))
+        return m.each_lane(type, _LANE_EXPRESSIONS[op], lanes)
     if op == "where":
         return m.where(inputs[0], numbers[1], numbers[2])
     if worked_on == "i32":

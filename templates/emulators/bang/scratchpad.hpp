@@ -1,1 +1,0 @@
-../sdaa/scratchpad.hpp
