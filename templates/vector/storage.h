@@ -50,7 +50,13 @@ OKL_INLINE okl_raw_bfloat16 okl_to_bfloat16(okl_f32 x) {
     return okl_narrow_16((nearest_even | (okl_u32)(x != x)) >> 16);
 }
 
-OKL_INLINE okl_f32 okl_from_float16(okl_raw_float16 raw) {
+#if OKL_SSE2 /* with no instruction for them, inlining these would be a third of a build */
+#define OKL_HALF_CONVERSION OKL_OUTLINE __attribute__((const))
+#else
+#define OKL_HALF_CONVERSION OKL_INLINE
+#endif
+
+OKL_HALF_CONVERSION okl_f32 okl_from_float16(okl_raw_float16 raw) {
     okl_f32 x;
 #if OKL_AVX
     __asm__("vcvtph2ps %1, %0" : "=v"(x) : "v"(raw));
@@ -66,7 +72,7 @@ OKL_INLINE okl_f32 okl_from_float16(okl_raw_float16 raw) {
     return x;
 }
 
-OKL_INLINE okl_raw_float16 okl_to_float16(okl_f32 x) {
+OKL_HALF_CONVERSION okl_raw_float16 okl_to_float16(okl_f32 x) {
     okl_raw_float16 raw;
 #if OKL_AVX
     __asm__("vcvtps2ph $0, %1, %0" : "=v"(raw) : "v"(x));
