@@ -12,8 +12,8 @@ import torch
 
 pytestmark = pytest.mark.deepspeed
 
-# Both sides round the same float32 weights to bfloat16, but a last bit can tip one of those roundings.
-TOLERANCES = {"2": 1e-5, "3": 1e-5, "3-bf16": 1e-3}
+# In bfloat16, a last bit of a float32 weight can tip its rounding, so the bound is one such rounding.
+TOLERANCES = {"2": 1e-5, "3": 1e-5, "3-bf16": 2.0**-8}
 
 
 def run(job, folder):

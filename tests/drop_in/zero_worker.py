@@ -15,10 +15,17 @@ from opkiln import optim
 
 JOB, FOLDER, RANK = sys.argv[1], Path(sys.argv[2]), int(os.environ["RANK"])
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
-ADAMW = {"optimizer": {"type": "AdamW", "params": {"lr": 0.01, "weight_decay": 0.1}}, "gradient_clipping": 0.1}
-RUNS = {"2": (2, {}), "3": (3, {}), "3-bf16": (3, {"bf16": {"enabled": True}})}
 
 
+def adamw(**params):
+    optimizer = {"type": "AdamW", "params": {"lr": 0.01, "weight_decay": 0.1, **params}}
+    return {"optimizer": optimizer, "gradient_clipping": 0.1}
+
+
+# DeepSpeed's float32 bias correction is off by 1 part in 10^5, which tips many roundings to bfloat16. With these
+# betas it is exact.
+BF16 = {**adamw(betas=(0.5, 0.75)), "bf16": {"enabled": True}}
+RUNS = {"2": (2, adamw()), "3": (3, adamw()), "3-bf16": (3, BF16)}
 LAUNCHED = []
 
 
@@ -51,7 +58,7 @@ def train(engine, steps, by_opkiln):
 
 
 def from_scratch(name, stage, config, by_opkiln):
-    engine = start(stage, **ADAMW, **config)
+    engine = start(stage, **config)
     assert type(engine.basic_optimizer) is deepspeed.ops.adam.DeepSpeedCPUAdam
     losses = train(engine, range(6), by_opkiln)
     engine.save_checkpoint(FOLDER / f"{JOB}-{name}.saved")
@@ -59,7 +66,7 @@ def from_scratch(name, stage, config, by_opkiln):
 
 
 def resumed(saved, stage, config, by_opkiln):
-    engine = start(stage, **ADAMW, **config)
+    engine = start(stage, **config)
     assert engine.load_checkpoint(FOLDER / f"{saved}.saved")[0]
     return train(engine, range(6, 12), by_opkiln)
 
@@ -77,7 +84,7 @@ def ours():
     found |= {f"resumed {name}": resumed(f"stock-{name}", *run, True) for name, run in RUNS.items()}
 
     quantized = {"zero_quantized_weights": True, "stage3_param_persistence_threshold": 0, **OFFLOAD}
-    engine = start(3, quantized, **ADAMW, bf16={"enabled": True})
+    engine = start(3, quantized, **BF16)
     found["quantized"] = train(engine, range(12), True)
     LAUNCHED.clear()
     engine(torch.zeros(1, 24, dtype=torch.bfloat16))
