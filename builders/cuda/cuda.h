@@ -85,7 +85,6 @@ OKL_DEVICE uint32_t okl_to_float16(float low, float high) {
     }
 #if __CUDA_ARCH__ >= 800
 #define OKL_HAS_BFLOAT16
-#define OKL_HAS_EXTREMES
 OKL_PTX(uint32_t, "=r", okl_to_bfloat16, "cvt.rn.bf16x2.f32")
 OKL_PTX(float, "=f", okl_maximum, "max.NaN.f32")
 OKL_PTX(float, "=f", okl_minimum, "min.NaN.f32")
@@ -122,10 +121,12 @@ static inline const char *okl_explain(cudaError_t status) {
 }
 
 template <class Kernel, class Launch>
-const char *okl_start(okl_context *context, int32_t blocks, int32_t threads, int32_t shared_bytes, const Launch &launch) {
+const char *okl_start(okl_context *context, int32_t blocks, int32_t threads, int32_t shared_bytes,
+                      const Launch &launch) {
     void *arguments[] = {(void *)&launch};
     const cudaStream_t stream = (cudaStream_t)context->stream;
-    return okl_explain(cudaLaunchKernel(okl_entry<Kernel, Launch>, dim3(blocks), dim3(threads), arguments, shared_bytes, stream));
+    return okl_explain(
+        cudaLaunchKernel(okl_entry<Kernel, Launch>, dim3(blocks), dim3(threads), arguments, shared_bytes, stream));
 }
 
 #endif

@@ -42,9 +42,11 @@ template <> struct okl_unit<2> { typedef uint16_t type __attribute__((ext_vector
 template <> struct okl_unit<1> { typedef uint8_t type __attribute__((ext_vector_type(1))); };
 #define OKL_GLOBAL(at) (*(__attribute__((address_space(1))) typename okl_unit<Bytes>::type *)(at))
 
+/* A load that is not wanted goes here. Behind a branch, each load would wait for the one before. */
+static __device__ const uint32_t okl_zeros[4] __attribute__((aligned(16))) = {};
+
 template <int Bytes> OKL_DEVICE void okl_read(uint32_t *words, int64_t at, bool wanted) {
-    if (!wanted) return;
-    const typename okl_unit<Bytes>::type unit = OKL_GLOBAL(at);
+    const typename okl_unit<Bytes>::type unit = OKL_GLOBAL(wanted ? at : (int64_t)okl_zeros);
     for (int n = 0; n < (Bytes + 3) / 4; n++) words[n] = unit[n];
 }
 
@@ -86,7 +88,8 @@ static inline const char *okl_explain(hipError_t status) {
 }
 
 template <class Kernel, class Launch>
-const char *okl_start(okl_context *context, int32_t blocks, int32_t threads, int32_t shared_bytes, const Launch &launch) {
+const char *okl_start(okl_context *context, int32_t blocks, int32_t threads, int32_t shared_bytes,
+                      const Launch &launch) {
     void *arguments[] = {(void *)&launch};
     void (*const entry)(Launch) = okl_entry<Kernel, Launch>;
 #ifdef __HIP__
@@ -94,7 +97,8 @@ const char *okl_start(okl_context *context, int32_t blocks, int32_t threads, int
 #else /* an emulator needs the type in order to call it */
     const auto function = entry;
 #endif
-    return okl_explain(hipLaunchKernel(function, dim3(blocks), dim3(threads), arguments, shared_bytes, (hipStream_t)context->stream));
+    return okl_explain(
+        hipLaunchKernel(function, dim3(blocks), dim3(threads), arguments, shared_bytes, (hipStream_t)context->stream));
 }
 
 #endif

@@ -81,14 +81,16 @@ inline sycl::queue &okl_own_queue() {
 }
 
 template <class Kernel, class Launch>
-const char *okl_start(okl_context *context, int32_t blocks, int32_t threads, int32_t shared_bytes, const Launch &launch) {
+const char *okl_start(okl_context *context, int32_t blocks, int32_t threads, int32_t shared_bytes,
+                      const Launch &launch) {
     static thread_local char text[600];
     try {
         sycl::queue &queue = context->stream ? *(sycl::queue *)context->stream : okl_own_queue();
         if (!queue.is_in_order()) return "the SYCL queue must be an in-order one";
         queue.submit([&](sycl::handler &handler) {
             const sycl::local_accessor<sycl::uint4, 1> shared(shared_bytes / 16 + 1, handler);
-            handler.parallel_for(sycl::nd_range<1>((size_t)blocks * threads, threads), okl_entry<Kernel, Launch>{launch, shared});
+            handler.parallel_for(sycl::nd_range<1>((size_t)blocks * threads, threads),
+                                 okl_entry<Kernel, Launch>{launch, shared});
         });
         if (!context->stream) queue.wait_and_throw();
         return 0;

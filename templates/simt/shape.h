@@ -4,7 +4,9 @@
 
 #include "simt.h"
 
-static inline int64_t okl_power_of_two(int64_t least) { return least <= 1 ? 1 : (int64_t)2 << (63 - __builtin_clzll(least - 1)); }
+static inline int64_t okl_power_of_two(int64_t least) {
+    return least <= 1 ? 1 : (int64_t)2 << (63 - __builtin_clzll(least - 1));
+}
 
 /* A row may begin and end with edges that are less than a pack, if they are the same for every operand. */
 static bool okl_suits_vectors(const okl_design &design, const okl_item &item) {
@@ -12,7 +14,8 @@ static bool okl_suits_vectors(const okl_design &design, const okl_item &item) {
     const bool is_guided = design.guide >= 0 && item.address(design.guide) && !item.mode(design.guide);
     const int32_t guide_shift = is_guided ? __builtin_ctz(item.routine.operands[design.guide].size) : 0;
     const auto guide_columns = [&](int64_t axis) -> int64_t {
-        return !is_guided ? 0 : (axis < 0 ? item.address(design.guide) : item.strides(design.guide)[axis]) >> guide_shift;
+        if (!is_guided) return 0;
+        return (axis < 0 ? item.address(design.guide) : item.strides(design.guide)[axis]) >> guide_shift;
     };
     int64_t edges = item.width;
     for (int64_t axis = -1; axis < item.rank; axis++) edges |= guide_columns(axis);
@@ -23,7 +26,8 @@ static bool okl_suits_vectors(const okl_design &design, const okl_item &item) {
     for (int32_t n = 0; n < item.routine.operand_count; n++) {
         if (design.uses[n] == OKL_UNUSED || !item.address(n)) continue;
         for (int64_t axis = 1; axis < item.rank && design.uses[n] == OKL_PACKED_AND_SUMMED && !item.mode(n); axis++)
-            if (item.strides(n)[axis - 1] != item.strides(n)[axis] * item.sizes[axis]) return false; /* see element_address */
+            if (item.strides(n)[axis - 1] != item.strides(n)[axis] * item.sizes[axis])
+                return false; /* see element_address */
         if (item.mode(n)) {
             if (design.uses[n] != OKL_PACKED_AND_SUMMED || edges) return false;
             continue;
@@ -33,7 +37,8 @@ static bool okl_suits_vectors(const okl_design &design, const okl_item &item) {
         if (item.view(n).column_stride != column_bytes) return false;
         if (operand.lanes > 1 && item.view(n).lane_stride != operand.size) return false;
         for (int64_t axis = -1; axis < item.rank; axis++) {
-            const int64_t bytes = (axis < 0 ? item.address(n) : item.strides(n)[axis]) - guide_columns(axis) * column_bytes;
+            const int64_t bytes =
+                (axis < 0 ? item.address(n) : item.strides(n)[axis]) - guide_columns(axis) * column_bytes;
             if (bytes & (okl_lesser(design.pack * column_bytes, 16) - 1)) return false;
         }
     }
@@ -67,14 +72,17 @@ okl_cut okl_cut_for(const okl_design &design, const okl_context *context, const 
     bool sums = false;
     for (int32_t n = 0; n < item.routine.operand_count; n++) sums |= item.mode(n) == OKL_EACH_WORKER;
 
-    int64_t team = design.whole_rows ? okl_team_for_row(packs, slots) : okl_team_for_pieces(packs, slots, item.rows, sums);
-    const int64_t most_workers = design.most_blocks ? okl_lesser(cores * design.most_blocks, OKL_MOST_WORKERS) : (int64_t)OKL_MOST_WORKERS;
+    int64_t team =
+        design.whole_rows ? okl_team_for_row(packs, slots) : okl_team_for_pieces(packs, slots, item.rows, sums);
+    const int64_t most_workers =
+        design.most_blocks ? okl_lesser(cores * design.most_blocks, OKL_MOST_WORKERS) : (int64_t)OKL_MOST_WORKERS;
     int64_t span = item.width;
     if (!design.whole_rows) {
         // Sums stay in registers only while a worker has one chunk. Past that, a block must be one team.
         if (sums && okl_pieces(packs, team * slots) > most_workers) team = OKL_USUAL_BLOCK;
         // Two chunks halve the cost of finding the job. A list's tensors share a form if their spans are equal.
-        const int64_t chunks = okl_pieces(packs, team * slots), least = sums || item.rows > 1 ? 1 : design.most_blocks ? 8 : 2;
+        const int64_t chunks = okl_pieces(packs, team * slots);
+        const int64_t least = sums || item.rows > 1 ? 1 : design.most_blocks ? 8 : 2;
         span = okl_greater(okl_pieces(chunks, most_workers), least) * team * slots * pack;
     }
     const bool is_shared = !(team & (team - 1)) && team < OKL_USUAL_BLOCK;
@@ -83,13 +91,15 @@ okl_cut okl_cut_for(const okl_design &design, const okl_context *context, const 
 
     int64_t blocks = most_workers;
     // Each block leaves a row of terms, so there are only as many as can run at once.
-    if (sums) blocks = okl_lesser(blocks, cores * okl_greater((design.whole_rows && !general ? 512 : 1024) / threads, 1));
+    if (sums)
+        blocks = okl_lesser(blocks, cores * okl_greater((design.whole_rows && !general ? 512 : 1024) / threads, 1));
     // Once the device is full, a block takes up to four rows in turn.
     else blocks = okl_lesser(blocks, okl_greater(cores * 32, steps * column_workers / 4));
     const int64_t turns = okl_pieces(steps, okl_greater(blocks / column_workers, 1));
 
     const int64_t team_shift = is_shared ? __builtin_ctzll(team) : 16;
-    const int32_t kind = general * OKL_GENERAL + sums * OKL_STAGES_SUMS + (int32_t)(threads / OKL_BLOCK_UNIT - 1) * OKL_KIND_FLAGS;
+    const int32_t kind =
+        general * OKL_GENERAL + sums * OKL_STAGES_SUMS + (int32_t)(threads / OKL_BLOCK_UNIT - 1) * OKL_KIND_FLAGS;
     return {team | teams << 16 | team_shift << 32, span, okl_pieces(steps, turns), column_workers, kind};
 }
 

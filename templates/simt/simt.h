@@ -27,7 +27,8 @@ struct okl_design {
 #define OKL_INTERNAL __attribute__((visibility("hidden"))) /* for the other files of the same library */
 
 OKL_INTERNAL okl_cut okl_cut_for(const okl_design &design, const okl_context *context, const okl_item &item);
-OKL_INTERNAL int32_t okl_run_routine(const okl_routine &routine, okl_context *context, int64_t count, const okl_word *items);
+OKL_INTERNAL int32_t okl_run_routine(const okl_routine &routine, okl_context *context, int64_t count,
+                                     const okl_word *items);
 OKL_INTERNAL void okl_start_sum(okl_context *context, const okl_launch &sum);
 
 OKL_INTERNAL inline thread_local const char *okl_last_error;
@@ -35,8 +36,10 @@ static inline const char *okl_launch_error(okl_context *) { return okl_last_erro
 
 template <class Kernel> static void okl_start_kind(okl_context *context, int32_t kind, const okl_launch &launch) {
     const int32_t threads = (kind / OKL_KIND_FLAGS + 1) * OKL_BLOCK_UNIT;
-    const int64_t shared_bytes = okl_greater(Kernel::folds * OKL_FOLD_BYTES, kind & OKL_STAGES_SUMS ? threads * Kernel::sums * 4 : 0);
-    okl_last_error = okl_start<Kernel>(context, (int32_t)launch.words[OKL_JOBS], threads, (int32_t)shared_bytes, launch);
+    const int64_t shared_bytes =
+        okl_greater(Kernel::folds * OKL_FOLD_BYTES, kind & OKL_STAGES_SUMS ? threads * Kernel::sums * 4 : 0);
+    okl_last_error =
+        okl_start<Kernel>(context, (int32_t)launch.words[OKL_JOBS], threads, (int32_t)shared_bytes, launch);
 }
 
 #endif

@@ -19,7 +19,8 @@ enum { /* words that this family adds to the sum's launch */
 struct okl_sum_kernel {
     static constexpr int most_threads = OKL_LARGEST_BLOCK;
 
-    static OKL_DEVICE int64_t offset(const okl_launch &sum, int32_t axis, int32_t axes, int32_t stride, uint64_t index) {
+    static OKL_DEVICE int64_t offset(const okl_launch &sum, int32_t axis, int32_t axes, int32_t stride,
+                                     uint64_t index) {
         int64_t bytes = 0;
         OKL_ROLLED for (int32_t word = OKL_SUM_AXES + axis * OKL_AXIS_WORDS; axes--; word += OKL_AXIS_WORDS)
             bytes += (axes ? okl_take_index(index, sum.words[word + OKL_AXIS_SIZE]) : index) * sum.words[word + stride];
@@ -35,7 +36,8 @@ struct okl_sum_kernel {
         float *const all = (float *)thread.shared();
         OKL_ROLLED for (int64_t job = thread.block(); job < words[OKL_SUM_JOBS]; job += OKL_MOST_WORKERS) {
             uint64_t row = job;
-            const int64_t first_column = (okl_take_index(row, words[OKL_SUM_TILES]) << shift) + (thread.index() & (tile - 1));
+            const int64_t first_column =
+                (okl_take_index(row, words[OKL_SUM_TILES]) << shift) + (thread.index() & (tile - 1));
             const int64_t part = okl_take_index(row, parts);
             const int64_t from = words[OKL_SUM_FROM] + offset(sum, 0, kept, OKL_AXIS_FROM_STRIDE, row);
             // Four loads in flight: along the row if that is summed, and otherwise down the terms.
@@ -45,13 +47,16 @@ struct okl_sum_kernel {
             const int64_t next = next_column * words[OKL_SUM_COLUMN_STRIDE] +
                                  next_term * words[OKL_SUM_AXES + kept * OKL_AXIS_WORDS + OKL_AXIS_FROM_STRIDE];
             float total = 0;
-            OKL_ROLLED for (int64_t term = part + (thread.index() >> shift) * parts; term < terms; term += term_step + 3 * next_term) {
+            int64_t term = part + (thread.index() >> shift) * parts;
+            OKL_ROLLED for (; term < terms; term += term_step + 3 * next_term) {
                 const int64_t term_at = from + offset(sum, kept, summed, OKL_AXIS_FROM_STRIDE, term);
                 OKL_ROLLED for (int64_t column = first_column; column < width; column += 4 * column_step) {
                     float x[4];
-                    OKL_UNROLL for (int n = 0; n < 4; n++)
-                        x[n] = okl_load_one<OKL_FLOAT32>(term_at + column * words[OKL_SUM_COLUMN_STRIDE] + n * next,
-                                                         !n || (next && column + n * next_column < width && term + n * next_term < terms));
+                    const int64_t at = term_at + column * words[OKL_SUM_COLUMN_STRIDE];
+                    OKL_UNROLL for (int n = 0; n < 4; n++) {
+                        const bool is_inside = column + n * next_column < width && term + n * next_term < terms;
+                        x[n] = okl_load_one<OKL_FLOAT32>(at + n * next, !n || (next && is_inside));
+                    }
                     total += (x[0] + x[1]) + (x[2] + x[3]);
                 }
             }

@@ -7,8 +7,16 @@
 #define OKL_UNROLL _Pragma("unroll")
 #define OKL_ROLLED _Pragma("unroll 1")
 
-OKL_DEVICE float okl_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
-OKL_DEVICE uint32_t okl_bits(float x) { return __builtin_bit_cast(uint32_t, x); }
+union okl_float_bits { /* __builtin_bit_cast would rule out host compilers that nvcc accepts */
+    uint32_t bits;
+    float value;
+};
+OKL_DEVICE float okl_float(uint32_t bits) { return okl_float_bits{bits}.value; }
+OKL_DEVICE uint32_t okl_bits(float x) {
+    okl_float_bits both;
+    both.value = x;
+    return both.bits;
+}
 
 /* A NaN in either argument is passed on. */
 template <class T> OKL_DEVICE T okl_maximum(T a, T b) { return a > b || a != a ? a : b; }
@@ -45,13 +53,11 @@ OKL_DEVICE void okl_prefetch(int64_t, bool) {}
 OKL_DEVICE float okl_narrow_float16(float x) { return okl_from_float16((uint16_t)okl_to_float16(x, 0)); }
 OKL_DEVICE float okl_narrow_bfloat16(float x) { return okl_float(okl_to_bfloat16(0, x)); }
 
-template <int Dtype>
-constexpr int okl_size = Dtype == OKL_INT64                                                  ? 8
-                         : Dtype == OKL_FLOAT32 || Dtype == OKL_INT32                        ? 4
-                         : Dtype == OKL_INT8 || Dtype == OKL_UINT8 || Dtype == OKL_BOOL ? 1
-                                                                                             : 2;
+template <int Dtype> constexpr int okl_size = Dtype == OKL_INT64 ? 8
+    : Dtype == OKL_FLOAT32 || Dtype == OKL_INT32 ? 4
+    : Dtype == OKL_FLOAT16 || Dtype == OKL_BFLOAT16 || Dtype == OKL_INT16 ? 2 : 1;
 
-/* It starts as zeros, and stays so if a load is not wanted. It moves in pieces of up to 16 bytes. */
+/* It is zeros until a load is wanted. It moves in pieces of up to 16 bytes. */
 template <int Dtype, int Count> struct okl_pack {
     static constexpr int size = okl_size<Dtype>, bytes = size * Count, piece = bytes < 16 ? bytes : 16;
     uint32_t words[(bytes + 3) / 4] = {};
@@ -99,17 +105,17 @@ template <int Dtype, int Count, class T> OKL_DEVICE void okl_store(const T *valu
 enum { OKL_ANY_FLOAT = -1 };
 
 template <> struct okl_pack<OKL_ANY_FLOAT, 1> {
-    uint32_t word = 0;
+    uint32_t whole = 0, narrow = 0;
     int32_t dtype = OKL_FLOAT32;
 
     OKL_DEVICE void load(int64_t at, bool wanted, int32_t actual) {
         dtype = actual;
-        okl_read<4>(&word, at, wanted & (dtype == OKL_FLOAT32));
-        okl_read<2>(&word, at, wanted & (dtype != OKL_FLOAT32));
+        okl_read<4>(&whole, at, wanted & (dtype == OKL_FLOAT32));
+        okl_read<2>(&narrow, at, wanted & (dtype != OKL_FLOAT32));
     }
 
     OKL_DEVICE float operator[](int) const {
-        const float half = okl_from_float16((uint16_t)word), other = okl_float(word << (dtype == OKL_FLOAT32 ? 0 : 16));
+        const float half = okl_from_float16((uint16_t)narrow), other = okl_float(whole | narrow << 16);
         return dtype == OKL_FLOAT16 ? half : other;
     }
 };
@@ -127,7 +133,8 @@ template <int Dtype, class... Actual> OKL_DEVICE auto okl_load_one(int64_t at, b
     return pack[0];
 }
 
-template <int Dtype, class T, class... Actual> OKL_DEVICE void okl_store_one(T value, int64_t at, bool wanted, Actual... dtype) {
+template <int Dtype, class T, class... Actual>
+OKL_DEVICE void okl_store_one(T value, int64_t at, bool wanted, Actual... dtype) {
     okl_store<Dtype, 1>(&value, at, wanted, dtype...);
 }
 

@@ -79,7 +79,8 @@ template <class Row, bool WholeRows, int Operands> struct okl_worker : okl_job {
 
     OKL_DEVICE okl_worker(const okl_launch &all, const okl_thread &self) : okl_job(all, self.block()), thread(self) {
         look_again();
-        team = thread.index() >> (int32_t)(form_words[OKL_STEP_ROWS] >> 32), member = thread.index() - team * team_size();
+        team = thread.index() >> (int32_t)(form_words[OKL_STEP_ROWS] >> 32);
+        member = thread.index() - team * team_size();
         row_worker = worker, span = form_words[OKL_STEP_COLUMNS];
         if constexpr (!WholeRows) {
             uint32_t column_worker = worker;
@@ -95,10 +96,13 @@ template <class Row, bool WholeRows, int Operands> struct okl_worker : okl_job {
         OKL_OPAQUE(values);
         OKL_OPAQUE(member);
         OKL_OPAQUE(row_worker);
-        record_words = launch.words + record, form_words = launch.words + form, view_words = form_words + OKL_SIZES + rank;
+        record_words = launch.words + record, form_words = launch.words + form;
+        view_words = form_words + OKL_SIZES + rank;
     }
 
-    OKL_DEVICE int32_t value_i32(int32_t slot) const { return (int32_t)((launch.words + values)[slot / 2] >> slot % 2 * 32); }
+    OKL_DEVICE int32_t value_i32(int32_t slot) const {
+        return (int32_t)((launch.words + values)[slot / 2] >> slot % 2 * 32);
+    }
     OKL_DEVICE int32_t team_size() const { return (int32_t)form_words[OKL_STEP_ROWS] & 0xffff; }
     OKL_DEVICE uint32_t teams() const { return (uint32_t)form_words[OKL_STEP_ROWS] >> 16; }
     OKL_DEVICE Row rows() const { return (Row)form_words[OKL_ROWS]; }
@@ -107,10 +111,11 @@ template <class Row, bool WholeRows, int Operands> struct okl_worker : okl_job {
 
     OKL_DEVICE int64_t width() const { return record_words[OKL_WIDTH]; }
     OKL_DEVICE int64_t address(int32_t operand) const { return record_words[OKL_ADDRESSES + operand]; }
-    OKL_DEVICE int64_t column_stride(int32_t operand) const { return view_words[OKL_COLUMN_STRIDE * Operands + operand]; }
-    OKL_DEVICE int64_t lane_stride(int32_t operand) const { return view_words[OKL_LANE_STRIDE_AND_MODE * Operands + operand] >> 6; }
-    OKL_DEVICE int32_t dtype(int32_t operand) const { return (int32_t)view_words[OKL_LANE_STRIDE_AND_MODE * Operands + operand] >> 2 & 15; }
-    OKL_DEVICE int32_t mode(int32_t operand) const { return (int32_t)view_words[OKL_LANE_STRIDE_AND_MODE * Operands + operand] & 3; }
+    OKL_DEVICE int64_t view(int32_t operand, int32_t word) const { return view_words[word * Operands + operand]; }
+    OKL_DEVICE int64_t column_stride(int32_t operand) const { return view(operand, OKL_COLUMN_STRIDE); }
+    OKL_DEVICE int64_t lane_stride(int32_t operand) const { return view(operand, OKL_LANE_STRIDE_AND_MODE) >> 6; }
+    OKL_DEVICE int32_t dtype(int32_t operand) const { return view(operand, OKL_LANE_STRIDE_AND_MODE) >> 2 & 15; }
+    OKL_DEVICE int32_t mode(int32_t operand) const { return view(operand, OKL_LANE_STRIDE_AND_MODE) & 3; }
     OKL_DEVICE const int64_t *strides(int32_t axis) const { return view_words + (OKL_STRIDES + axis) * Operands; }
 
     /* Takes a row's index along an axis out of its number, from the last axis to the first. */
@@ -119,7 +124,9 @@ template <class Row, bool WholeRows, int Operands> struct okl_worker : okl_job {
     }
 
     /* This block's share of a row's first `count` columns. */
-    OKL_DEVICE int64_t share(int64_t count) const { return WholeRows ? count : okl_minimum(count - first_column, span); }
+    OKL_DEVICE int64_t share(int64_t count) const {
+        return WholeRows ? count : okl_minimum(count - first_column, span);
+    }
     OKL_DEVICE int64_t first_offset(int32_t operand) const { return first_column * column_stride(operand); }
 
     /* Where this row worker's own terms lie, if it sums the gradient. */
@@ -131,7 +138,8 @@ template <class Row, bool WholeRows, int Operands> struct okl_worker : okl_job {
     OKL_DEVICE int64_t element_address(int32_t operand, Row row, int32_t column) const {
         OKL_OPAQUE(row);
         OKL_OPAQUE(column);
-        return address(operand) + own_terms(operand) + row * strides(rank - 1)[operand] + (first_column + column) * column_stride(operand);
+        return address(operand) + own_terms(operand) + row * strides(rank - 1)[operand] +
+               (first_column + column) * column_stride(operand);
     }
 
     /* Stores a row's share of a summed gradient, where it cannot be kept in registers. */
@@ -150,7 +158,8 @@ template <class Row, bool WholeRows, int Operands> struct okl_worker : okl_job {
         char *const slots = thread.shared() + turn - OKL_FOLD_BYTES;
         turn ^= OKL_FOLD_BYTES / 2;
         int32_t n = 0;
-        if (!(thread.index() & (OKL_WARP - 1))) (folds.leave(slots + ++n * OKL_FOLD_BYTES, (uint32_t)thread.index() / OKL_WARP), ...);
+        if (!(thread.index() & (OKL_WARP - 1)))
+            (folds.leave(slots + ++n * OKL_FOLD_BYTES, (uint32_t)thread.index() / OKL_WARP), ...);
         thread.barrier();
         ((folds = Folds()), ...);
         uint32_t warp = (uint32_t)first / OKL_WARP;
@@ -159,7 +168,9 @@ template <class Row, bool WholeRows, int Operands> struct okl_worker : okl_job {
             (folds.take_left(slots + ++n * OKL_FOLD_BYTES, warp), ...);
         } while (++warp < (uint32_t)(first + size) / OKL_WARP);
     }
-    template <class... Folds> OKL_DEVICE void across_team(Folds &...folds) { combine(thread.index() - member, team_size(), folds...); }
+    template <class... Folds> OKL_DEVICE void across_team(Folds &...folds) {
+        combine(thread.index() - member, team_size(), folds...);
+    }
     template <class... Folds> OKL_DEVICE void across_block(Folds &...folds) { combine(0, thread.count(), folds...); }
 
     /* A whole-tensor reduction is left by each worker of one kernel, and finished by every block that needs it. */
@@ -172,7 +183,8 @@ template <class Row, bool WholeRows, int Operands> struct okl_worker : okl_job {
 
     /* Adds up the teams' sums of a gradient over their rows, and stores them as this worker's terms. */
     template <int Slots, int Count>
-    OKL_DEVICE void leave_sums(int32_t operand, int32_t lanes, const float (&sums)[Slots][Count], int32_t place, int32_t slot_step) const {
+    OKL_DEVICE void leave_sums(int32_t operand, int32_t lanes, const float (&sums)[Slots][Count], int32_t place,
+                               int32_t slot_step) const {
         struct alignas(Count >= 4 ? 16 : 4 * Count) pack { float values[Count]; };
         float *const all = (float *)thread.shared();
         const int32_t chunk = team_size() * Slots * Count;
@@ -181,7 +193,8 @@ template <class Row, bool WholeRows, int Operands> struct okl_worker : okl_job {
             pack &to = *(pack *)(all + team * chunk + (place + slot * slot_step) * lanes);
             OKL_UNROLL for (int n = 0; n < Count; n++) to.values[n] = sums[slot][n];
         }
-        OKL_ROLLED for (int32_t half = teams() / 2 * chunk; thread.barrier(), half >= chunk; half >>= 1)
+        int32_t half = teams() / 2 * chunk;
+        OKL_ROLLED for (; thread.barrier(), half >= chunk; half >>= 1)
             OKL_ROLLED for (int32_t n = thread.index(); n < half; n += thread.count()) all[n] += all[n + half];
         const int64_t terms = address(operand) + own_terms(operand) + first_offset(operand);
         OKL_ROLLED for (int32_t n = thread.index(); n < (int32_t)share(width()) * lanes; n += thread.count())

@@ -97,7 +97,7 @@ def test_hip_conforms_with_wavefronts_of_32(name, conforms, order):
 
 
 @float32_op
-def per_row_state(count: kl.PerRow, x: kl.Tensor, gain: kl.Tensor, mask: kl.BoolTensor):
+def many_passes(count: kl.PerRow, x: kl.Tensor, gain: kl.Tensor, mask: kl.BoolTensor):
     """Three passes, of which only the later two read `gain`, then two rounds of totals."""
     y = (x - kl.mean(x)) * gain
     y = y / (kl.amax(kl.abs(y)) + 1) + count
@@ -105,7 +105,7 @@ def per_row_state(count: kl.PerRow, x: kl.Tensor, gain: kl.Tensor, mask: kl.Bool
     return z * kl.amax(z, axis=None), kl.sum(kl.columns(x) * mask), y > 0
 
 
-@pytest.mark.parametrize("op", [*USER_OPS, with_options, per_row_state], ids=lambda op: op.__name__)
+@pytest.mark.parametrize("op", [*USER_OPS, with_options, many_passes], ids=lambda op: op.__name__)
 @pytest.mark.parametrize(("backend", "target", "number"), [("cuda", None, 2), ("rocm", "gfx90a", 1)])
 def test_a_users_op_conforms(op, backend, target, number, conforms, order):
     order(number)

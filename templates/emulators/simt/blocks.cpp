@@ -1,6 +1,7 @@
 /* Each thread of a block is a fiber. A warp runs for as long as it can before the next one starts, so that a missing
- * barrier shows as a wrong result. The setting "order" arranges blocks, warps and lanes: 0 rising, 1 falling, 2 shuffled.
- * The counters "bytes_read" and "bytes_read_as_vectors" (16 at a time) measure the traffic from global memory. */
+ * barrier shows as a wrong result. The setting "order" arranges blocks, warps and lanes: 0 rising, 1 falling, 2
+ * shuffled. The counters "bytes_read" and "bytes_read_as_vectors" (16 at a time) measure the traffic from global
+ * memory. */
 #undef _FORTIFY_SOURCE /* its longjmp refuses to change stacks */
 
 #include "blocks.h"
@@ -68,7 +69,8 @@ void pause(State state, const void *site) {
 
 [[noreturn]] void begin(Fiber &fiber) {
     if (!fiber.stack) {
-        void *memory = mmap(nullptr, guard_bytes + stack_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        void *memory =
+            mmap(nullptr, guard_bytes + stack_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
         if (memory == MAP_FAILED || mprotect((char *)memory + guard_bytes, stack_bytes, PROT_READ | PROT_WRITE))
             throw std::runtime_error("there is no memory for a thread's stack");
         fiber.stack = (char *)memory + guard_bytes;
@@ -116,12 +118,14 @@ void run_warp(unsigned first, const std::vector<unsigned> &lanes, bool is_first_
         for (unsigned lane : lanes) resume(first + lane, is_first_turn);
         for (unsigned lane : lanes) check_together(first, first + lane);
         if (fibers[first].state != at_shuffle) return;
-        for (unsigned lane : lanes) fibers[first + lane].received = fibers[first + (lane ^ fibers[first + lane].distance)].offered;
+        for (unsigned lane : lanes)
+            fibers[first + lane].received = fibers[first + (lane ^ fibers[first + lane].distance)].offered;
     }
 }
 
 void run_block(int64_t order) {
-    unsigned char *const shared = (unsigned char *)okl_emulator_shared_memory, *const margin = shared + grid->shared_bytes;
+    unsigned char *const shared = (unsigned char *)okl_emulator_shared_memory;
+    unsigned char *const margin = shared + grid->shared_bytes;
     std::memset(shared, garbage, grid->shared_bytes + shared_margin);
     const std::vector<unsigned> lanes = arranged(grid->warp, order);
     bool is_first_turn = true;
@@ -151,14 +155,16 @@ void run_grid(void *given) {
 
 void check_alignment(int64_t address, int bytes) {
     if (address & (bytes - 1))
-        violate("misaligned", "thread %u of block %u moves %d B at %p", thread_index.x, block_index.x, bytes, (void *)address);
+        violate("misaligned", "thread %u of block %u moves %d B at %p", thread_index.x, block_index.x, bytes,
+                (void *)address);
 }
 
 } // namespace
 
 bool run(const Grid &wanted) {
     const Index &blocks = wanted.blocks, &threads = wanted.threads;
-    if (!blocks.x || blocks.x > INT32_MAX || !threads.x || threads.x > most_threads || wanted.shared_bytes > most_shared_bytes)
+    if (!blocks.x || blocks.x > INT32_MAX || !threads.x || threads.x > most_threads ||
+        wanted.shared_bytes > most_shared_bytes)
         return false;
     if (blocks.y * blocks.z * threads.y * threads.z != 1 || threads.x % wanted.warp) return false; // not emulated
     if (!okl_emulator_has_violation()) guarded(run_grid, (void *)&wanted);

@@ -35,9 +35,12 @@ OKL_EMULATOR_API void read_global(uint32_t *words, int64_t address, int bytes);
 OKL_EMULATOR_API void write_global(const uint32_t *words, int64_t address, int bytes);
 
 #ifdef OKL_EMULATED_WARP
-template <class Argument> bool launch(void (*kernel)(Argument), Index blocks, Index threads, void **arguments, size_t shared_bytes) {
+template <class Argument>
+bool launch(void (*kernel)(Argument), Index blocks, Index threads, void **arguments, size_t shared_bytes) {
     static_assert(sizeof(Argument) <= 4096, "a kernel's arguments are limited to 4 KB");
-    const auto call = [](const void *entry, const void *argument) { ((void (*)(Argument))entry)(*(const Argument *)argument); };
+    const auto call = [](const void *entry, const void *argument) {
+        ((void (*)(Argument))entry)(*(const Argument *)argument);
+    };
     return run({blocks, threads, shared_bytes, OKL_EMULATED_WARP, call, (const void *)kernel, arguments[0]});
 }
 #endif

@@ -17,8 +17,10 @@ static inline const char *cudaGetErrorString(cudaError_t) { return "a GPU would 
 static inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 
 template <class Argument>
-static cudaError_t cudaLaunchKernel(void (*kernel)(Argument), dim3 blocks, dim3 threads, void **arguments, size_t shared, cudaStream_t) {
-    return okl_emulator::launch(kernel, blocks, threads, arguments, shared) ? cudaSuccess : cudaErrorInvalidConfiguration;
+static cudaError_t cudaLaunchKernel(void (*kernel)(Argument), dim3 blocks, dim3 threads, void **arguments,
+                                    size_t shared, cudaStream_t) {
+    return okl_emulator::launch(kernel, blocks, threads, arguments, shared) ? cudaSuccess
+                                                                            : cudaErrorInvalidConfiguration;
 }
 
 __forceinline__ uint32_t __shfl_xor_sync(unsigned mask, uint32_t value, int distance) {

@@ -23,7 +23,8 @@ __forceinline__ void __syncthreads() { okl_emulator::barrier(); }
 /* Declared here because <math.h> takes longer to compile than a kernel. */
 extern "C" {
 float expf(float), exp2f(float), expm1f(float), logf(float), log1pf(float), tanhf(float), erff(float), sinf(float);
-float cosf(float), sqrtf(float), fabsf(float), floorf(float), rintf(float), powf(float, float), fmaf(float, float, float);
+float cosf(float), sqrtf(float), fabsf(float), floorf(float), rintf(float), powf(float, float),
+    fmaf(float, float, float);
 }
 static inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 

@@ -53,7 +53,6 @@ class KernelCode:
         self.before = sorted(kernel.before, key=lambda each: each.op != "load")
         self.earlier_totals = [each for each in kernel.uniform if each.is_total]
         self.most_folds = max(map(len, [self.earlier_totals, kernel.totals, *(each.row_reductions for each in sweeps)]))
-        self.rewrites_row_value = any(store.operand in kernel.reads for store in kernel.stores)
         # The blocks of a split tensor have the same strides, so one of them finds the row for all.
         self.found_late = [] if general else self.summed
         visited = {*kernel.row_operands, *([] if self.guide is None else [self.guide])} - {*self.found_late}

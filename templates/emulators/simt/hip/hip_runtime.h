@@ -18,9 +18,11 @@ static inline const char *hipGetErrorString(hipError_t) { return "a GPU would re
 static inline hipError_t hipGetLastError() { return hipSuccess; }
 
 template <class Argument>
-static hipError_t hipLaunchKernel(void (*kernel)(Argument), dim3 blocks, dim3 threads, void **arguments, size_t shared, hipStream_t) {
+static hipError_t hipLaunchKernel(void (*kernel)(Argument), dim3 blocks, dim3 threads, void **arguments, size_t shared,
+                                  hipStream_t) {
     const bool fits = (uint64_t)blocks.x * threads.x <= UINT32_MAX;
-    return fits && okl_emulator::launch(kernel, blocks, threads, arguments, shared) ? hipSuccess : hipErrorInvalidConfiguration;
+    return fits && okl_emulator::launch(kernel, blocks, threads, arguments, shared) ? hipSuccess
+                                                                                    : hipErrorInvalidConfiguration;
 }
 
 __forceinline__ int __shfl_xor(int value, int distance, int width) {
