@@ -8,14 +8,18 @@ from typing import NamedTuple
 
 from opkiln._build import trials
 from opkiln._build.plan import key_of
-from opkiln._sources import scan
+from opkiln._sources import headers, scan
 from opkiln._sources.flags import Flag
 from opkiln._sources.project import Source
+from opkiln._sources.tools import Compiler
 from opkiln._sources.torch_build import TorchBuild
 
 _WHOLE = "torch/extension.h"
 _TORCHS = ("torch/", "ATen/", "c10/")
 _FOR_WINDOWS = ("NOMINMAX", "WIN32_LEAN_AND_MEAN")
+_HARMLESS = re.compile(r"-W(?![ap],)|-fdiagnostics|-w$|-DTORCH_EXTENSION_NAME=")
+_ALWAYS_DEFINED = "TORCH_API_INCLUDE_EXTENSION_H"
+_LISTING_SECONDS = 300
 _DIRECTIVE = re.compile(r"\s*#\s*(\w+)\s*(\w*)")
 _GUARD = re.compile(r"\s*#\s*(endif|pragma\s+once|(ifndef|define)\s+\w+_H(PP)?_*)\s*$")
 # torch's C++ training API is much of what torch/extension.h costs, and few extensions use it.
@@ -32,7 +36,11 @@ class Header(NamedTuple):
     def files(self, torch: TorchBuild) -> dict[str, str]:
         """To write in a folder that comes before torch's on the path."""
         stand_ins = {f"torch/{name}.h": _stand_in(torch, name) for name in _TRAINING} if self.is_lean else {}
-        return {"torch.h": "".join(f"#include <{name}>\n" for name in self.includes), **stand_ins}
+        return {"torch.h": _including(self.includes), **stand_ins}
+
+
+def _including(names: Sequence[str]) -> str:
+    return "".join(f"#include <{name}>\n" for name in names)
 
 
 @cache
@@ -50,20 +58,23 @@ def _stand_in(torch: TorchBuild, part: str) -> str:
     return "".join(["#pragma once\n", *outer.values(), f"namespace torch::{part} {{}}\n"])
 
 
-def _noticed(macros: Sequence[str], torch: TorchBuild) -> set[str]:
-    """Those that torch's, Python's or the system's headers may look at."""
-    asked = sorted({name for name in macros if not name.startswith("_") and name != "NDEBUG"})
+def _mentioned(macros: Sequence[str], includes: Sequence[str], command: Sequence[str], torch: TorchBuild) -> list[str]:
+    """Those macros that occur in a header which the command reads for these includes."""
+
+    def files(folder: Path) -> list[str]:
+        (folder / "torch.cpp").write_text(_including(includes))
+        trials.output([*command, "-M", "-MF", "torch.d", "torch.cpp"], folder, "fails", seconds=_LISTING_SECONDS)
+        return headers.reported(folder / "torch.d", folder)
 
     def search(folder: Path) -> list[str]:
         found = set()
-        patterns = {name.encode(): re.compile(rf"\b{re.escape(name)}\b".encode()) for name in asked}
-        for file in (file for label in ("torch", "python") for file in torch.include_dirs[label].rglob("*.h")):
-            text = file.read_bytes()
-            found |= {name.decode() for name, word in patterns.items() if name in text and word.search(text)}
+        for file in trials.remembered(key_of("listing", identity), files):
+            text = scan.read(Path(file))
+            found |= {name for name in macros if name in text and re.search(rf"\b{name}\b", scan.code(text))}
         return sorted(found)
 
-    mentioned = trials.remembered(key_of("macros", torch.description, asked), search) if asked else []
-    return {name for name in macros if name not in asked or name in mentioned}
+    identity = [torch.description, trials.stamps(command[:1]), command, includes]
+    return list(trials.remembered(key_of("macros", identity, macros), search)) if macros else []
 
 
 def _opening(text: str, folder: Path | None, dirs: Sequence[Path], seen: set[Path]) -> Iterator[tuple[str, str]]:
@@ -79,8 +90,8 @@ def _opening(text: str, folder: Path | None, dirs: Sequence[Path], seen: set[Pat
             yield ("macro", name) if directive in ("define", "undef") else ("code", "")
 
 
-def _leading_includes(source: Source, dirs: Sequence[Path], torch: TorchBuild) -> tuple[str, ...]:
-    """The torch headers that may be read before all else. Anything that could change them ends the run."""
+def _leading(source: Source, dirs: Sequence[Path]) -> tuple[tuple[str, ...], list[str]]:
+    """The torch headers that come before any code, and the macros that the source sets before them."""
     includes: list[str] = []
     macros: list[str] = []
     pending: list[str] = []
@@ -92,27 +103,28 @@ def _leading_includes(source: Source, dirs: Sequence[Path], torch: TorchBuild) -
         elif name.startswith(_TORCHS) and _WHOLE not in includes:
             includes.append(name)
             macros += pending
-    if not includes or _noticed(macros, torch):
-        return ()
-    return (_WHOLE,) if _WHOLE in includes else tuple(dict.fromkeys(includes))
+    return (_WHOLE,) if _WHOLE in includes else tuple(dict.fromkeys(includes)), macros
 
 
-def header_for(source: Source, flags: Sequence[Flag], torch: TorchBuild, may_be_lean: bool) -> Header | None:
-    if any(flag.option in ("-include", "-imacros") for flag in flags):
+def header_for(source: Source, compiler: Compiler, torch: TorchBuild, may_be_lean: bool) -> Header | None:
+    dirs = [flag.path for flag in compiler.flags if flag.path]
+    includes, own_macros = _leading(source, dirs)
+    if not includes or any(flag.option in ("-include", "-imacros") for flag in compiler.flags):
         return None
-    dirs = [flag.path for flag in flags if flag.path]
-    if not (includes := _leading_includes(source, dirs, torch)):
-        return None
-    # Every extension defines these two, and torch's headers do not look at the first.
-    usual = {"TORCH_EXTENSION_NAME": False, "TORCH_API_INCLUDE_EXTENSION_H": True}
-    noticed = _noticed([flag.macro for flag in flags if flag.macro and flag.macro not in usual], torch)
-
-    def matters(flag: Flag) -> bool:
-        if flag.macro:
-            return usual.get(flag.macro, flag.macro in noticed)
-        return not flag.path and not re.match(r"-W(?![ap],)|-fdiagnostics|-w$", flag.option)
-
+    flags = [flag for flag in compiler.flags if not flag.path and not _HARMLESS.match(flag.option)]
+    unnoticed = {*own_macros, *(flag.macro for flag in flags if flag.macro)} - {_ALWAYS_DEFINED}
+    while True:  # a macro that matters may bring in headers that look at another
+        mattering = tuple(flag for flag in flags if flag.macro not in unnoticed)
+        try:
+            noticed = _mentioned(sorted(unnoticed), includes, compiler.words((), mattering), torch)
+        except (trials.Unusable, OSError):  # the compile itself will say what is wrong
+            return None
+        if set(noticed) & set(own_macros):
+            return None
+        if not noticed:
+            break
+        unnoticed -= set(noticed)
     texts = [scan.code(source.text), *(text for _, text in scan.own_headers(source.text, source.folder, dirs))]
     is_lean = may_be_lean and not any(map(_NAMES_TRAINING.search, texts))
     has_parts = all((torch.include_dirs["torch-api"] / f"torch/{name}.h").is_file() for name in _TRAINING)
-    return Header(includes, tuple(filter(matters, flags)), is_lean and has_parts)
+    return Header(includes, mattering, is_lean and has_parts)

@@ -120,7 +120,7 @@ class Attempt:
         torch = self._tools.torch
         if torch is None or compiler.launcher or self._project.headers:  # no launcher caches or ships such a compile
             return None
-        header = precompiled.header_for(source, compiler.flags, torch, self._history.may_be_lean)
+        header = precompiled.header_for(source, compiler, torch, self._history.may_be_lean)
         if header is None or self._hides_a_system_header(compiler):
             return None
         files = header.files(torch)
