@@ -187,9 +187,10 @@ template <class Row, bool WholeRows, int Operands> struct okl_worker : okl_job {
                                int32_t slot_step) const {
         struct alignas(Count >= 4 ? 16 : 4 * Count) pack { float values[Count]; };
         float *const all = (float *)thread.shared();
-        const int32_t chunk = team_size() * Slots * Count;
+        const int32_t chunk = team_size() * Slots * Count, columns = (int32_t)share(width());
         thread.barrier();
         OKL_UNROLL for (int slot = 0; slot < Slots; slot++) {
+            if (place + slot * slot_step >= columns) continue; /* it may be the next team's place */
             pack &to = *(pack *)(all + team * chunk + (place + slot * slot_step) * lanes);
             OKL_UNROLL for (int n = 0; n < Count; n++) to.values[n] = sums[slot][n];
         }
@@ -197,7 +198,7 @@ template <class Row, bool WholeRows, int Operands> struct okl_worker : okl_job {
         OKL_ROLLED for (; thread.barrier(), half >= chunk; half >>= 1)
             OKL_ROLLED for (int32_t n = thread.index(); n < half; n += thread.count()) all[n] += all[n + half];
         const int64_t terms = address(operand) + own_terms(operand) + first_offset(operand);
-        OKL_ROLLED for (int32_t n = thread.index(); n < (int32_t)share(width()) * lanes; n += thread.count())
+        OKL_ROLLED for (int32_t n = thread.index(); n < columns * lanes; n += thread.count())
             okl_store_one<OKL_FLOAT32>(all[n], terms + 4 * n, true);
     }
 };
