@@ -112,6 +112,7 @@ def test_the_library_needs_only_libc_and_shows_only_its_api(exported):
     library = exported / "lib" / "libopkiln_cpu.so"
     needed = re.findall(r"NEEDED.*\[(.+?)[.-](?:so|linux)", run("readelf", "-d", library))
     assert "libc" in needed
+    assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", run("readelf", "-V", library)))) <= 28
     assert set(needed) <= {"libc", "libm", "libpthread", "ld"}
     shown = {line.split()[-1] for line in run("nm", "-D", "--defined-only", library).splitlines()}
     declared = re.findall(

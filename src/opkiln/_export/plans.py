@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 
-from opkiln._build import templates
+from opkiln._build import pthreads, templates
 from opkiln._build.plan import BuildPlan, Step
 from opkiln._builder import OpBuilder
 from opkiln._export.interface import Function, stem
@@ -78,6 +78,8 @@ def for_cpu(
         steps += [_compile(compiler, source, suffix(tier)) for source in sources]
     table = ", ".join(f'{{"{tier}", {" | ".join(features) or 0}}}' for tier, (_, features) in tiers.items())
     files = api | kernels | _texts("export/cpu.c", "vector/pool.c") | {"tiers.h": f"#define OKL_TIERS {table}\n"}
+    files |= pthreads.FILES
+    steps.append(pthreads.stand_in(_compiler(oldest._plan(_NOTHING))))
     # The pool's threads sleep inside the library, so dlclose must leave it in memory.
     libraries = ["-lm", "-pthread", "-Wl,-z,nodelete"]
     return [_front(name, oldest, _public(name, functions), files, steps, libraries)]
