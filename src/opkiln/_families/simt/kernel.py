@@ -24,6 +24,7 @@ class KernelCode:
         self.general = general
         self.name = host.operand_name
         self.index = "int64_t" if general else "int32_t"
+        self.whole_index = self.index if design.whole_rows else "int64_t"  # spans a row, not just a block's share
         self.pack, self.slots = (1, design.general_slots) if general else (design.pack, design.slots)
         self._value_slots = host.slots[number]
         first = next((each for each in operands if each.level == ELEMENT and "float" in each.buffer.dtype), None)
