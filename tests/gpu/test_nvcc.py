@@ -60,8 +60,10 @@ def check(op, target, compiled):
 
     main_paths = {key: body for key, body in kernels.items() if "_vector" in key[1]}
     assert main_paths
-    assert [key for key, body in main_paths.items() if not re.search(r"(ld|st)\.global\S*\.v4\.[buf]32", body)] == []
-    assert [key for key, body in main_paths.items() if not re.search(r"ld\.global\S*\.v[24]\.[buf]32", body)] == []
+    for (_, name), body in main_paths.items():
+        # The first of these reads nothing. The second reads just the bytes that fill a 16-byte store.
+        access = "st" if re.search(r"okl_(quantize_rows_backward|dequantize_rows_forward)", name) else "ld"
+        assert re.search(rf"{access}\.global\S*\.v4\.[buf]32", body), name
 
     needed, offered = dynamic_section(library)
     assert {name for name in needed if not name.startswith("ld-linux")} <= SYSTEM_LIBRARIES
