@@ -38,6 +38,10 @@ class CUDAOpBuilder(GPUOpBuilder):
     def serves(cls, target: str, device_target: str) -> bool:
         return targets.serves(target, device_target)
 
+    @classmethod
+    def serves_natively(cls, target: str, device_target: str) -> bool:
+        return targets.serves(target, device_target, by_ptx=False)  # a driver older than nvcc cannot compile its PTX
+
     def family(self) -> SimtFamily:
         header = Path(__file__).with_name("cuda.h")
         return SimtFamily(header=header, suffix=".cu", launch_bytes=4000, macros=(("OKL_WARP", 32),))

@@ -13,8 +13,8 @@ def gpu_count() -> int:
     if nodes := [node for node in SYSTEM_ROOT.glob("dev/nvidia*") if re.fullmatch(r"nvidia\d+", node.name)]:
         return len(nodes)
     # Jetson and WSL have no node for each GPU.
-    signs = (["dev/nvhost-gpu"], ["dev/nvgpu"], ["dev/dxg", "usr/lib/wsl/lib/libcuda.so.1"])
-    return int(any(all((SYSTEM_ROOT / name).exists() for name in sign) for sign in signs))
+    signs = (["dev/nvhost-gpu"], ["dev/nvgpu"], ["dev/dxg", "usr/lib/wsl/**/libcuda.so.1*"])
+    return int(any(all(any(SYSTEM_ROOT.glob(name)) for name in sign) for sign in signs))
 
 
 @cache

@@ -97,16 +97,17 @@ def configured() -> str | None:
     try:
         listed = codes(text)
         # The variable serves other packages too, and many images list every chip in it.
-        target = normal(joined([code for code in listed if code.number >= OLDEST] or listed))
+        usable = [code for code in listed if code.number >= OLDEST]
+        target = normal(joined(usable)) if usable else None
     except UnknownNameError as error:
         raise SettingError(f"{_VARIABLE}={text!r}: {error} Mend it, or unset it.") from None
     if problem := _too_old(listed):
-        warnings.warn(f"{_VARIABLE}={text!r}: {problem}. opkiln builds for {target}.", stacklevel=1)
+        warnings.warn(f"{_VARIABLE}={text!r}: {problem}. opkiln builds for {target or 'the device'}.", stacklevel=1)
     return target
 
 
-def serves(target: str, device_target: str) -> bool:
-    return any(code.runs_on(codes(device_target)[0].number) for code in codes(target))
+def serves(target: str, device_target: str, by_ptx: bool = True) -> bool:
+    return any(code.runs_on(codes(device_target)[0].number) for code in codes(target) if by_ptx or not code.ptx)
 
 
 def stand_in(wanted: Code, known: Collection[int], suffixes: Collection[str]) -> Code | None:

@@ -1,9 +1,10 @@
 """Chooses an icpx, and makes its commands."""
 
 import re
+import sys
 from collections.abc import Iterator
 
-from opkiln.backend import Toolchain, program_output
+from opkiln.backend import CannotBuildError, Toolchain, program_output
 
 from .._gpu_compilers import Found, Places, dotted, followed, installed, numbers
 from .._gpus import torch_built_with
@@ -48,6 +49,9 @@ def _toolchains(found: Found, version: tuple[int, ...], why: str) -> Iterator[To
 
 def toolchains() -> Iterator[Toolchain | str]:
     needed = _torchs_release()
+    if not needed and getattr(getattr(sys.modules.get("torch"), "_C", None), "_has_xpu", False):
+        # A queue from another year's runtime would crash the process.
+        raise CannotBuildError("this torch does not say which SYCL runtime it uses. XPU needs torch 2.6 or later.")
     suitable, refused = [], []
     for found in installed(PLACES):
         banner = program_output([str(followed(found.path)), "--version"]) or ""

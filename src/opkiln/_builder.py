@@ -209,6 +209,10 @@ class OpBuilder(ABC):
         """Why the library's kernel may not be used, if it may not, and whether that will stay so."""
         return "", False
 
+    def _in_some_order(self, seed: str) -> contextlib.AbstractContextManager[None]:
+        """Meanwhile an emulator runs its threads in the order that `seed` picks."""
+        return contextlib.nullcontext()
+
     def _what_to_send(self) -> str:
         return (
             f"The {self.backend} backend has never run on hardware, so please send this message to its maintainers, "

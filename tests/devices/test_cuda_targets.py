@@ -60,8 +60,8 @@ def test_a_chip_that_is_too_old_is_never_dropped_in_silence(monkeypatch):
     with pytest.warns(UserWarning, match="rules out sm_61,sm_70. opkiln builds for sm_80"):
         assert target_of() == "sm_80"
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "Volta")
-    with pytest.raises(opkiln.SettingError, match="rules out sm_70"):
-        target_of()
+    with pytest.warns(UserWarning, match="rules out sm_70,compute_70. opkiln builds for the device"):
+        assert CUDAOpBuilder.configured_target() is None
 
 
 @pytest.mark.parametrize(
@@ -81,6 +81,16 @@ def test_a_chip_that_is_too_old_is_never_dropped_in_silence(monkeypatch):
 def test_a_library_serves_the_gpus_that_its_binaries_or_ptx_run_on(target, served):
     devices = [75, 80, 86, 87, 89, 90, 100, 103, 120, 121]
     assert [device for device in devices if CUDAOpBuilder.serves(target, f"sm_{device}")] == served
+
+
+@pytest.mark.parametrize(("can_build", "target"), [(True, "sm_90"), (False, "sm_86,compute_86")])
+def test_a_build_for_the_device_comes_before_the_lists_ptx(monkeypatch, can_build, target):
+    import torch
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (9, 0))
+    monkeypatch.setattr(CUDAOpBuilder, "is_compatible", lambda self: can_build)
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.6+PTX")
+    assert opkiln.get_builder("swiglu", "cuda")._for_device("cuda:0").target == target
 
 
 def test_a_call_takes_the_configured_list_only_if_it_serves_the_device(monkeypatch):

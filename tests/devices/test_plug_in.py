@@ -28,7 +28,7 @@ def test_the_guide_names_all_that_is_public():
     guide = " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs/backends.md").read_text()))
     backend = opkiln.backend
     names = set(backend.__all__)
-    for owner in (*backend.DeviceOpBuilder.__mro__[:2], backend.Toolchain, backend.Emulator, backend.VendorOp):
+    for owner in (*backend.DeviceOpBuilder.__mro__[:3], backend.Toolchain, backend.Emulator, backend.VendorOp):
         names |= {*vars(owner), *owner.__annotations__}
     names |= set(backend.TileFamily.__dataclass_fields__) - {"folder"}
     family = [*(ROOT / "templates/tile").iterdir(), *(ROOT / "src/opkiln/_families/tile").glob("*.py")]

@@ -14,26 +14,12 @@ import random_ops
 from opkiln import _registry, _selftest
 from opkiln import lang as kl
 from opkiln._device import emulation
-from opkiln._selftest.cases import ALL, Case
 from support import FLOATS, assert_matches
 from user_ops import USER_OPS, float32_op, with_options
 
 pytestmark = pytest.mark.emulated
 
 CATALOGUE = sorted(set(_registry.names(_registry.OPS)) - {"linear_cross_entropy"})
-# Most of the selftest's own widths are odd, which sends them to the general kernels.
-VECTOR_CASES = (
-    Case("one-pack", (300, 8), "rows"),
-    Case("part-of-a-warp", (70, 176), "rows", thorough=True),
-    Case("few-warps", (11, 2064), "rows"),
-    Case("whole-packs", (3, 528), thorough=True),
-    Case("several-chunks", (5, 16_432), "rows"),
-    Case("three-axes", (2, 3, 5, 48), "middle", thorough=True),
-    Case("ragged", (3, 1031)),
-    Case("ragged-and-shifted", (3, 1040), layout="offset"),
-    Case("ragged-chunks", (2, 16_443)),
-    Case("not-finite-in-packs", (12, 1056), values="non-finite", scalars="default"),
-)
 
 
 def load(op, backend="cuda", target=None):
@@ -58,42 +44,26 @@ def order():
     emulation.set_order(0)
 
 
-@pytest.fixture
-def conforms(monkeypatch):
-    monkeypatch.setattr(_selftest, "ALL", ALL + VECTOR_CASES)
-
-    def check(op, backend, target=None, vectors=False, **scope):
-        before = counter("launches")
-        cases = [case.name for case in VECTOR_CASES if vectors]
-        report = _selftest.run([op], backend, target, emulate=True, cases=cases, **scope)
-        assert [each.result for each in report.ops] == ["passed"], str(report)
-        assert counter("launches") > before
-
-    return check
+def conforms(op, backend, target=None, **scope):
+    before = counter("launches")
+    report = _selftest.run([op], backend, target, emulate=True, **scope)
+    assert [each.result for each in report.ops] == ["passed"], str(report)
+    assert counter("launches") > before
 
 
 @pytest.mark.parametrize("name", CATALOGUE)
-def test_the_catalogue_conforms_as_cuda(name, conforms, order):
-    number = CATALOGUE.index(name)
-    order(number % 3)
+def test_the_catalogue_conforms_as_cuda(name):
     conforms(name, "cuda")
-    order((number + 1) % 3)
-    conforms(name, "cuda", vectors=True, quick=True)
 
 
 @pytest.mark.parametrize("name", CATALOGUE)
-def test_the_catalogue_conforms_as_hip(name, conforms, order):
-    number = CATALOGUE.index(name)
-    order((number + 2) % 3)
+def test_the_catalogue_conforms_as_hip(name):
     conforms(name, "rocm", "gfx90a", quick=True)
-    conforms(name, "rocm", "gfx90a", vectors=True, quick=True, dtypes=[("float32", "bfloat16")[number % 2]])
 
 
 @pytest.mark.parametrize("name", ["layer_norm", "cross_entropy", "lamb_step"])
-def test_hip_conforms_with_wavefronts_of_32(name, conforms, order):
-    order(2)
-    conforms(name, "rocm", "gfx1100", quick=True, dtypes=["float16"])
-    conforms(name, "rocm", "gfx1100", vectors=True, quick=True, dtypes=["float16"])
+def test_hip_conforms_with_wavefronts_of_32(name):
+    conforms(name, "rocm", "gfx1100", dtypes=["float16"])
 
 
 @float32_op
@@ -106,11 +76,9 @@ def many_passes(count: kl.PerRow, x: kl.Tensor, gain: kl.Tensor, mask: kl.BoolTe
 
 
 @pytest.mark.parametrize("op", [*USER_OPS, with_options, many_passes], ids=lambda op: op.__name__)
-@pytest.mark.parametrize(("backend", "target", "number"), [("cuda", None, 2), ("rocm", "gfx90a", 1)])
-def test_a_users_op_conforms(op, backend, target, number, conforms, order):
-    order(number)
+@pytest.mark.parametrize(("backend", "target"), [("cuda", None), ("rocm", "gfx90a")])
+def test_a_users_op_conforms(op, backend, target):
     conforms(op, backend, target, quick=backend == "rocm")
-    conforms(op, backend, target, vectors=True, quick=True)
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -1,28 +1,25 @@
-"""DeviceOpBuilder, which a backend for an accelerator subclasses. docs/backends.md is its guide."""
+"""DeviceOpBuilder, which a backend for an accelerator subclasses: all that is the same for every chip."""
 
 from __future__ import annotations
 
 import platform
-import sys
-from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+import zlib
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
-from importlib import import_module
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from opkiln import _settings
 from opkiln._build import prebuilt
 from opkiln._build.plan import BuildPlan, key_of
 from opkiln._builder import OpBuilder
+from opkiln._device.hooks import DeviceHooks
 from opkiln._errors import ArgumentError, BuildError, CannotBuildError, OpkilnError
 
 if TYPE_CHECKING:
     from opkiln._adapters import Adapter
     from opkiln._device.emulation import Emulator
-    from opkiln._device.toolchains import Proven, Toolchain
-    from opkiln._families import Family
+    from opkiln._device.toolchains import Proven
     from opkiln._lowering.library import LibrarySource
     from opkiln._op import Op, OpLike
     from opkiln._runtime.arguments import Arguments
@@ -32,15 +29,8 @@ _REQUIRED = ("backend", "device_type", "example_target", "trial_source", "remedy
 _launchers: dict[tuple[Any, ...], Launcher] = {}
 
 
-class DeviceOpBuilder(OpBuilder):
+class DeviceOpBuilder(DeviceHooks):
     """With `emulate`, the same source is compiled for this CPU, and the op takes host tensors."""
-
-    torch_package: ClassVar[str | None] = None  # what has to be imported for torch to know the device
-    stream_attribute: ClassVar[str]  # of a torch stream: its raw handle
-    device_nodes: ClassVar[str]  # a pattern under /dev, with one match for each device
-    example_target: ClassVar[str]  # for messages, and for rendering and emulation where there is no device
-    trial_source: ClassVar[str]  # the least kernel and launch that prove a compiler
-    remedy: ClassVar[str]  # what to do when no compiler works
 
     def __init__(self, op: str | OpLike, target: str | None = None, emulate: bool = False) -> None:
         if missing := [name for name in _REQUIRED if not hasattr(self, name)]:
@@ -49,106 +39,6 @@ class DeviceOpBuilder(OpBuilder):
         if emulate:
             self.device_type = "cpu"
         super().__init__(op, target)
-
-    # What a backend must supply.
-
-    @classmethod
-    @abstractmethod
-    def normal_target(cls, name: str) -> str:
-        """The target that serves a name which a user or `device_name` gives. Raises UnknownNameError."""
-
-    @abstractmethod
-    def family(self) -> Family:
-        """The templates for `self.target`, with the chip's header."""
-
-    @abstractmethod
-    def toolchains(self) -> Iterable[Toolchain | str]:
-        """The ways to compile for `self.target`, best first. The first to build `trial_source` is taken.
-
-        A string names a compiler that was found but will not do, and says why.
-        """
-
-    @classmethod
-    @abstractmethod
-    def core_count(cls, index: int) -> int:
-        """What a launch is spread over."""
-
-    # What a backend may supply.
-
-    def emulator(self) -> Emulator | None:
-        return None
-
-    @classmethod
-    def configured_target(cls) -> str | None:
-        """This machine's target, if that can be known without opening a device."""
-        return None
-
-    @classmethod
-    def serves(cls, target: str, device_target: str) -> bool:
-        """Whether a library for the one runs on a device of the other."""
-        return target == device_target
-
-    @classmethod
-    def devices_present(cls) -> int:
-        """How many the machine has, before the visible-devices variable hides any. It opens none."""
-        return len(list(Path("/dev").glob(cls.device_nodes)))
-
-    @classmethod
-    def before_loading(cls) -> None:
-        """Called before a library for the real device is loaded into this process."""
-
-    @classmethod
-    def device_count(cls) -> int:
-        present = cls.devices_present()
-        visible = _settings.visible_devices(cls.visible_devices_variable)
-        return present if visible is None else min(present, visible)
-
-    @classmethod
-    def import_framework(cls) -> Any:
-        """torch's module for the device, such as torch.npu."""
-        for package in filter(None, ("torch", cls.torch_package)):
-            try:
-                import_module(package)
-            except Exception as error:  # a vendor's package raises all sorts without its toolkit
-                raise CannotBuildError(
-                    f"{cls.backend} devices need {package}, which cannot be imported: {error}. {cls.remedy}"
-                ) from None
-        return cls.torch_module()
-
-    @classmethod
-    def torch_module(cls) -> Any:
-        return getattr(sys.modules["torch"], cls.device_type)
-
-    @classmethod
-    def device_name(cls, index: int) -> str:
-        return str(cls.torch_module().get_device_name(index))
-
-    @classmethod
-    def device_target(cls, index: int) -> str:
-        return cls.normal_target(cls.device_name(index))
-
-    @classmethod
-    def on_device(cls, index: int) -> AbstractContextManager[Any]:
-        guard: AbstractContextManager[Any] = cls.torch_module().device(index)
-        return guard
-
-    @classmethod
-    def stream(cls, index: int) -> int:
-        """The current stream's handle. It is read again just before every launch."""
-        return int(getattr(cls.torch_module().current_stream(index), cls.stream_attribute))
-
-    @classmethod
-    def is_capturing(cls) -> bool:
-        """Whether the current stream is recording a graph."""
-        asks = getattr(cls.torch_module(), "is_current_stream_capturing", None)
-        return bool(asks and asks())
-
-    @classmethod
-    def versions(cls) -> dict[str, str]:
-        """The driver's and the toolkit's. They go in the report, and a new one repeats the first-use check."""
-        return {}
-
-    # The rest is the same for every chip.
 
     @cached_property
     def target(self) -> str:
@@ -185,7 +75,9 @@ class DeviceOpBuilder(OpBuilder):
 
         needed = self.device_target(device_index(device))
         if self._target_is_known() and self.serves(self.target, needed):
-            return self if self._finds_the_right_wheel(needed) else type(self)(self.op, needed)
+            own = type(self)(self.op, needed)
+            is_second_best = not (self._requested_target or self.serves_natively(self.target, needed))
+            return own if not self._finds_the_right_wheel(needed) or (is_second_best and own.is_compatible()) else self
         if self._requested_target:
             raise ArgumentError(
                 f"the tensors are on {device}, which is {needed}, but the op was loaded for {self.target}."
@@ -243,6 +135,13 @@ class DeviceOpBuilder(OpBuilder):
         from opkiln._device.trust import distrust
 
         return distrust(self, op, library, arguments, values)
+
+    def _in_some_order(self, seed: str) -> AbstractContextManager[None]:
+        if not self.emulated:
+            return super()._in_some_order(seed)
+        from opkiln._device import emulation
+
+        return emulation.in_order(zlib.crc32(seed.encode()) % self._emulator().orders)
 
     def _render(self, source: LibrarySource) -> dict[str, str]:
         return self.family()._files(source)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import platform
 import threading
@@ -103,6 +104,15 @@ def runtime(folder: Path) -> Any:
 
 def set_order(order: int) -> None:
     runtime(shipped_emulator("common")).okl_emulator_set(b"order", ctypes.c_int64(order))
+
+
+@contextlib.contextmanager
+def in_order(order: int) -> Iterator[None]:
+    set_order(order)
+    try:
+        yield
+    finally:
+        set_order(0)
 
 
 def _spans(function: Function, item: Sequence[int]) -> Iterator[tuple[int, int, int]]:

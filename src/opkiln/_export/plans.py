@@ -46,7 +46,9 @@ def _front(
     base = host._plan(_NOTHING)
     compiler = _compiler(base)
     steps = steps + [_compile(compiler, each) for each in files if each.endswith(".c") and "/" not in each]
-    objects, library = tuple(step.output for step in steps), f"lib{name}.so"
+    # A library is linked only if an object before it needs it.
+    objects = tuple(sorted((step.output for step in steps), key=lambda output: output.endswith(".so")))
+    library = f"lib{name}.so"
     flags = ("-shared", f"-Wl,-soname,{library}", "-Wl,--version-script=exports.map")
     link = Step(library, objects, (*compiler, *flags, *objects, "-o", library, *libraries))
     return base._replace(files=files, steps=[*steps, link])

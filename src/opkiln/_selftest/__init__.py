@@ -141,7 +141,8 @@ class _OpTest:
             if suits(case, trial.program, self._kernels.device == "cpu"):
                 self._scope.progress(f"{report.op}: {case.name} ({title})")
                 try:
-                    compared = trial.run(case)
+                    with self._builder._in_some_order(f"{case.name} {title}"):
+                        compared = trial.run(case)
                 except Exception as error:
                     compared = True
                     self._fail(variant, case, trial.arguments, error)

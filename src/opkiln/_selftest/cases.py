@@ -37,6 +37,14 @@ SMALL = (
     Case("width-257", (3, 257), thorough=True),
     Case("width-1023", (2, 1023), "rows", scalars="default"),
     Case("width-4097", (3, 4097), "rows"),
+    Case("aligned-16", (45, 16), "rows"),  # whole vectors, which take other paths than ragged rows do
+    Case("aligned-128", (11, 128), "rows", thorough=True),
+    Case("aligned-176", (70, 176), "rows"),
+    Case("aligned-528", (3, 528), thorough=True),
+    Case("aligned-2064", (5, 2064), "rows"),
+    Case("aligned-middle", (2, 3, 5, 48), "middle"),
+    Case("ragged", (3, 1031)),
+    Case("ragged-misaligned", (3, 1040), layout="offset"),
     Case("one-row", (129,)),
     Case("no-axes", ()),
     Case("no-rows", (0, 8), "rows"),
@@ -55,6 +63,7 @@ SMALL = (
     Case("zeros", (6, 41), values="zeros", scalars="default"),
     Case("ties", (6, 70), "rows", values="ties"),
     Case("non-finite", (12, 37), values="non-finite", scalars="default"),
+    Case("aligned-non-finite", (12, 1056), values="non-finite", scalars="default"),
     Case("large-values", (6, 53), "rows", values="large"),
     Case("short-list", (70,), items=4),
 )
@@ -65,6 +74,10 @@ LARGE = (
     Case("long-list", (700,), items=75, large=True),
     Case("wide-gaps", (9, 9001), layout="gaps", thorough=True, large=True),
     Case("many-wide-rows", (131, 997), "rows", large=True),
+    Case("many-aligned-rows", (900, 32), "rows", large=True),
+    Case("aligned-8192", (7, 8192), "rows", large=True),
+    Case("long-ragged-row", (2, 16_443), large=True),
+    Case("long-aligned-row", (2, 40_960), "rows", values="heavy-end", large=True),
 )
 ALL = SMALL + LARGE
 
@@ -84,7 +97,7 @@ def suits(case: Case, program: Program, on_host: bool) -> bool:
 def cases_for(number: int, count: int, quick: bool) -> list[Case]:
     """For one of `count` variants. The first gets every large case, and the others share them once more."""
     if quick:
-        return [*SMALL, *LARGE[:2]] if number == 0 else list(SMALL[number % 3 :: 3])
+        return [*SMALL, *LARGE[:2], LARGE[-1]] if number == 0 else list(SMALL[number % 3 :: 3])
     return [*SMALL, *(LARGE if number == 0 else LARGE[number - 1 :: count - 1])]
 
 

@@ -197,7 +197,7 @@ class Maker:
         program = self.program
         parts = max(tensor.form.parts for tensor in program.inputs)
         if case.large and shape[-1] > 1000:
-            shape = (*shape[:-1], shape[-1] // parts | 1)
+            shape = (*shape[:-1], shape[-1] // parts | 1 if shape[-1] % 2 else shape[-1] // parts // 64 * 64)
         scalars = [_scalar(parameter, style, random) for parameter in self._scalars]
         all_sizes = self._sizes(case, shape)
         width = math.prod(shape[-1:]) * parts

@@ -15,6 +15,10 @@ _CASES = (
     Case("tail", (3, 67), layout="offset", thorough=True),
     Case("many-rows", (211, 13), "rows"),
     Case("long-row", (1, 70_001), "rows", values="heavy-end", large=True),
+    Case("aligned-16", (300, 16), "rows"),  # whole vectors, as in a real model, take other paths than ragged rows do
+    Case("aligned-128", (67, 128), "rows"),
+    Case("aligned-4096", (5, 4096), "rows", large=True),
+    Case("long-aligned-row", (1, 40_960), "rows", values="heavy-end", large=True),
     Case("zeros", (6, 41), values="zeros", scalars="default"),
     Case("non-finite", (12, 37), values="non-finite", scalars="flipped"),
     Case("short-list", (70,), items=3),

@@ -1,0 +1,132 @@
+"""What a backend says about its chip. docs/backends.md is the guide."""
+
+from __future__ import annotations
+
+import sys
+from abc import abstractmethod
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from opkiln import _settings
+from opkiln._builder import OpBuilder
+from opkiln._errors import CannotBuildError
+
+if TYPE_CHECKING:
+    from opkiln._device.emulation import Emulator
+    from opkiln._device.toolchains import Toolchain
+    from opkiln._families import Family
+
+
+class DeviceHooks(OpBuilder):
+    torch_package: ClassVar[str | None] = None  # what has to be imported for torch to know the device
+    stream_attribute: ClassVar[str]  # of a torch stream: its raw handle
+    device_nodes: ClassVar[str]  # a pattern under /dev, with one match for each device
+    example_target: ClassVar[str]  # for messages, and for rendering and emulation where there is no device
+    trial_source: ClassVar[str]  # the least kernel and launch that prove a compiler
+    remedy: ClassVar[str]  # what to do when no compiler works
+
+    # What a backend must supply.
+
+    @classmethod
+    @abstractmethod
+    def normal_target(cls, name: str) -> str:
+        """The target that serves a name which a user or `device_name` gives. Raises UnknownNameError."""
+
+    @abstractmethod
+    def family(self) -> Family:
+        """The templates for `self.target`, with the chip's header."""
+
+    @abstractmethod
+    def toolchains(self) -> Iterable[Toolchain | str]:
+        """The ways to compile for `self.target`, best first. The first to build `trial_source` is taken.
+
+        A string names a compiler that was found but will not do, and says why.
+        """
+
+    @classmethod
+    @abstractmethod
+    def core_count(cls, index: int) -> int:
+        """What a launch is spread over."""
+
+    # What a backend may supply.
+
+    def emulator(self) -> Emulator | None:
+        return None
+
+    @classmethod
+    def configured_target(cls) -> str | None:
+        """This machine's target, if that can be known without opening a device."""
+        return None
+
+    @classmethod
+    def serves(cls, target: str, device_target: str) -> bool:
+        """Whether a library for the one runs on a device of the other."""
+        return target == device_target
+
+    @classmethod
+    def serves_natively(cls, target: str, device_target: str) -> bool:
+        """If it serves only through the driver's compiler, a build for the device itself is preferred."""
+        return cls.serves(target, device_target)
+
+    @classmethod
+    def devices_present(cls) -> int:
+        """How many the machine has, before the visible-devices variable hides any. It opens none."""
+        return len(list(Path("/dev").glob(cls.device_nodes)))
+
+    @classmethod
+    def before_loading(cls) -> None:
+        """Called before a library for the real device is loaded into this process."""
+
+    @classmethod
+    def device_count(cls) -> int:
+        present = cls.devices_present()
+        visible = _settings.visible_devices(cls.visible_devices_variable)
+        return present if visible is None else min(present, visible)
+
+    @classmethod
+    def import_framework(cls) -> Any:
+        """torch's module for the device, such as torch.npu."""
+        for package in filter(None, ("torch", cls.torch_package)):
+            try:
+                import_module(package)
+            except Exception as error:  # a vendor's package raises all sorts without its toolkit
+                raise CannotBuildError(
+                    f"{cls.backend} devices need {package}, which cannot be imported: {error}. {cls.remedy}"
+                ) from None
+        return cls.torch_module()
+
+    @classmethod
+    def torch_module(cls) -> Any:
+        return getattr(sys.modules["torch"], cls.device_type)
+
+    @classmethod
+    def device_name(cls, index: int) -> str:
+        return str(cls.torch_module().get_device_name(index))
+
+    @classmethod
+    def device_target(cls, index: int) -> str:
+        return cls.normal_target(cls.device_name(index))
+
+    @classmethod
+    def on_device(cls, index: int) -> AbstractContextManager[Any]:
+        guard: AbstractContextManager[Any] = cls.torch_module().device(index)
+        return guard
+
+    @classmethod
+    def stream(cls, index: int) -> int:
+        """The current stream's handle. It is read again just before every launch."""
+        return int(getattr(cls.torch_module().current_stream(index), cls.stream_attribute))
+
+    @classmethod
+    def is_capturing(cls) -> bool:
+        """Whether the current stream is recording a graph."""
+        asks = getattr(cls.torch_module(), "is_current_stream_capturing", None)
+        return bool(asks and asks())
+
+    @classmethod
+    def versions(cls) -> dict[str, str]:
+        """The driver's and the toolkit's. They go in the report, and a new one repeats the first-use check."""
+        return {}
