@@ -14,7 +14,7 @@ from opkiln._lowering.library import Export
 
 _NAME = "@name@"
 # What things take to compile, in the time of one instruction on one column.
-_KERNEL_COST, _HOST_COST, _SUM_COST = 400, 1500, 400
+_KERNEL_COST, _SUMMED_SLOT_COST, _HOST_COST, _SUM_COST = 300, 90, 1100, 300
 _START = """void {0}_start(okl_context *context, int32_t kind, const okl_launch &launch) {{
     okl_start_kind<{0}>(context, kind, launch);
 }}
@@ -45,7 +45,8 @@ class _Routine:
         name = f"okl_{stem}_{digest}_{'general' if general else 'vector'}{number}"
         columns = sum(step.slots * step.pack for step in code.steps)
         work = sum(len(sweep.body) + len(sweep.reductions) + len(sweep.stores) for sweep in code.sweeps)
-        return _Struct(name, text.replace(_NAME, name), _KERNEL_COST + (columns + 8) * work)
+        cost = _KERNEL_COST + (columns + 8) * work + len(code.summed) * (code.slots + 1) * _SUMMED_SLOT_COST
+        return _Struct(name, text.replace(_NAME, name), cost)
 
     def piece(self) -> tuple[str, int]:
         symbol, title, routine, _ = self.export
