@@ -207,3 +207,43 @@ def test_a_build_killed_while_it_writes_an_object_leaves_nothing_harmful(project
     process.finish(-signal.SIGKILL)
     project.sandbox.before_compiling("")
     assert value() == 101
+
+
+def archive(folder, number):
+    (folder / "g.c").write_text(f"int g(void) {{ return {number}; }}")
+    subprocess.run("gcc -fPIC -c g.c && ar rcs libg.a g.o", shell=True, cwd=folder, check=True)
+    return folder / "libg.a"
+
+
+@pytest.mark.parametrize("flag", ["{}", "-Wl,--whole-archive,{},--no-whole-archive"])
+def test_a_changed_archive_is_never_served_stale(tree, monkeypatch, flag):
+    tree.write("h.c", "int g(void); int h(void) { return g(); }")
+
+    def load(number):
+        return opkiln.load_sources("h", ["h.c"], ldflags=[flag.format(archive(tree.folder, number))])
+
+    assert [load(1).h(), load(2).h()] == [1, 2]
+    monkeypatch.setenv("OPKILN_JIT", "0")
+    with pytest.raises(opkiln.BuildError, match="OPKILN_JIT=0"):
+        load(3)
+
+
+def test_a_response_file_and_a_header_named_by_its_full_path_are_tracked(tree, tmp_path_factory, monkeypatch):
+    header = tmp_path_factory.mktemp("outside") / "far.h"
+    header.write_text("#define FAR 10")
+    tree.write("v.c", f'#include "{header}"\nint v(void) {{ return FAR + NEAR; }}')
+    for number in (1, 2):
+        tree.write("options", f"-DNEAR={number}")
+        assert opkiln.load_sources("v", ["v.c"], cflags=["@options"]).v() == 10 + number
+    header.write_text("#define FAR 20")
+    monkeypatch.setenv("OPKILN_JIT", "0")
+    with pytest.raises(opkiln.BuildError, match="OPKILN_JIT=0"):
+        opkiln.load_sources("v", ["v.c"], cflags=["@options"])
+
+
+def test_the_report_knows_of_a_failed_build(tree, capsys):
+    tree.write("bad.c", "int x(void) { return oops; }")
+    tree.write("broken_package.py", "import opkiln\nbad = opkiln.SourceBuilder('bad', ['bad.c'])")
+    assert _cli.main(["build", "broken_package:bad"]) == 1
+    assert _cli.main(["report", "--backend", "cpu", "--require", "broken_package:bad"]) == 1
+    assert "its last build failed" in capsys.readouterr().out

@@ -39,7 +39,7 @@ def find_buildable(name: str) -> "OpLike | SourceBuilder":
             sys.path.insert(0, str(Path.cwd()))
         try:
             op = getattr(import_module(module), attribute)
-        except (ImportError, AttributeError, ValueError, TypeError) as error:
+        except (ImportError, AttributeError, ValueError, TypeError, SyntaxError) as error:
             if isinstance(error, OpkilnError):
                 raise
             raise UnknownNameError(f"{name} cannot be imported: {error}. An op is {_OP_HELP}.") from None

@@ -129,11 +129,15 @@ class Survey:
                 if not found.wheel:
                     raise BuildError(f"its library cannot be loaded ({error}). Run `opkiln cache clear`.") from None
                 prebuilt.pass_over(found, str(error))
+        self._check_last_build(recipe)
+        return None
+
+    @staticmethod
+    def _check_last_build(recipe: Recipe) -> None:
         log = folders.writable_root() / "failed" / recipe.op_key / "build.log"
         with contextlib.suppress(OSError):
             diagnostic = ninja.first_diagnostic(log.read_text(encoding="utf-8", errors="replace"))
             raise BuildError(f"its last build failed ({diagnostic}). See {log}; `opkiln report --verify` tries again.")
-        return None
 
     def _kernel(self, builder: OpBuilder) -> Finding:
         recipes = [self._recipe(builder, op) for op in builder.op._ops]
@@ -196,6 +200,8 @@ class Survey:
                 builder = builder._retargeted(None, self._target or getattr(self._backend, "example_target", None))
             builder._check_accepted(verbose=False)
             found = look_up(recipe := builder._recipe())
+            if not isinstance(found, cache.Entry):
+                self._check_last_build(recipe)
         except OpkilnError as error:
             return finding("blocked", str(error))
         fields = {"compatible": True, "refused_prebuilt": prebuilt.refusals(recipe)}

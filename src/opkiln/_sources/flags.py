@@ -1,6 +1,7 @@
 """Takes the paths out of a user's flags, since keys hold none and commands run in another folder."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -95,13 +96,15 @@ def search_paths(flags: Iterable[Flag]) -> list[str]:
 
 
 def linked_files(flags: Sequence[Flag]) -> list[Path]:
-    """The archives, objects and libraries that the flags name, or lead to in their own -L folders."""
+    """The archives, objects, libraries and scripts that the flags name, or lead to in their own -L folders."""
     folders = [flag.path for flag in flags if flag.option == "-L" and flag.path]
     files = [flag.path for flag in flags if not flag.words and flag.path]
     for name in (flag.option[2:] for flag in flags if flag.option.startswith("-l")):
         names = [name[1:]] if name.startswith(":") else [f"lib{name}.so", f"lib{name}.a"]
         files += [folder / each for folder in folders for each in names if os.access(folder / each, os.R_OK)]
-    return files
+    passed_on = [word for flag in flags if flag.option.startswith(("-Wl,", "-Xlinker")) for word in flag.words]
+    pieces = [Path(piece) for word in passed_on for piece in re.split("[,=]", word) if piece.startswith("/")]
+    return files + [piece for piece in pieces if os.access(piece, os.R_OK) and piece.is_file()]
 
 
 def standard(flags: Iterable[Flag]) -> str | None:

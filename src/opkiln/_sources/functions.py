@@ -35,6 +35,7 @@ _NUMBERS: dict[str, Any] = {
 _DTYPES = {"float": "float32", "double": "float64", "bool": "bool", "int": "int32", "long": "int64"}
 _DTYPES |= {"long long": "int64", "int32_t": "int32", "int64_t": "int64", "half": "float16", "__half": "float16"}
 _DTYPES |= dict.fromkeys(("__nv_bfloat16", "nv_bfloat16", "__hip_bfloat16", "bfloat16_t"), "bfloat16")
+_DTYPES |= {"short": "int16", "int16_t": "int16"}
 _NOISE = re.compile(r'extern\s*"C"|__attribute__\s*\(\(.*?\)\)+|\bstd::|\b(extern|volatile|_*restrict_*|__host__)\b')
 _REALS = (ctypes.c_float, ctypes.c_double)
 

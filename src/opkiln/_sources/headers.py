@@ -63,6 +63,7 @@ def portable(record: Record) -> Record:
     return {
         **record,
         "system": {},
+        "outside": {},
         "system_digest": "",
         "namesakes": [n for n in record["namesakes"] if n[0].isdigit()],
     }
@@ -96,6 +97,8 @@ class Places(NamedTuple):
             "system": {label: sorted(system[label]) for label in sorted(system)},
             "probed": sorted(set(probed)),
         }
+        # Included by their full paths, these may well be the user's.
+        record["outside"] = {f"/{name}": _digest(f"/{name}") for name in record["system"].get("/", [])}
         record["system_digest"] = digest_of_many(self._system_files(record))
         record["namesakes"] = sorted(self._namesakes(record))
         return record
@@ -137,6 +140,8 @@ class Places(NamedTuple):
             found = _digest(f"{self.own[n]}/{name}") if n < len(self.own) else None
             if found != digest and (found or self.system is not None or n >= len(self.own)):
                 return False
+        if any(_digest(file) not in (None, digest) for file, digest in record["outside"].items()):
+            return False
         if self.system is not None and digest_of_many(self._system_files(record)) != record["system_digest"]:
             return False
         return set(self._namesakes(record)) <= set(record["namesakes"])

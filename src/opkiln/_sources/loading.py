@@ -16,7 +16,7 @@ from opkiln._sources import scan
 from opkiln._sources.functions import Functions
 from opkiln._sources.project import Project
 
-_NAMESPACE = re.compile(r"\bTORCH_LIBRARY\s*\(\s*(\w+)")
+_NAMESPACE = re.compile(r"^(?![ \t]*#).*?\bTORCH_LIBRARY(?:_EXPAND)?\s*\(\s*(\w+)", re.MULTILINE)
 _OLD_RUNTIME = re.compile(r"(/[^:]*libstdc\+\+[^:]*): version [`'](([A-Z]+)_[\d.]+)' not found")
 
 _lock = threading.RLock()
@@ -33,9 +33,14 @@ def loaded(project: Project, entry: Entry, device_type: str) -> Any:
         return _loaded[key]
 
 
+def _namespaces_in(text: str) -> list[str]:
+    """Not those in a #define, where the name is the macro's parameter."""
+    return _NAMESPACE.findall(scan.code(text).replace("\\\n", " "))
+
+
 def _load(project: Project, file: Path, device_type: str) -> Any:
     texts = [each.text for each in project.sources]
-    named = [name for text in texts if project.kind != "plain" for name in _NAMESPACE.findall(scan.code(text))]
+    named = [name for text in texts if project.kind != "plain" for name in _namespaces_in(text)]
     namespaces = {project.name if name == "TORCH_EXTENSION_NAME" else name for name in named}
     if again := sorted(namespaces & _namespaces):  # torch would end the process
         raise BuildError(

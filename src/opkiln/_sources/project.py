@@ -103,7 +103,7 @@ def _rendered(path: Path, context: Mapping[str, Any], include_dirs: Sequence[Pat
     )
     try:
         return environment.get_template(path.name).render(context)
-    except (jinja2.TemplateError, UnicodeError, ArithmeticError, TypeError) as error:
+    except Exception as error:  # a template can call anything in its context
         frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.endswith(".py")]
         place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else path
         advice = " Pass it in `context`." if isinstance(error, jinja2.UndefinedError) else ""
@@ -135,12 +135,18 @@ def _kind(sources: Sequence[Source], include_dirs: Sequence[Path]) -> str:
     return "operators" if any(map(_USES_TORCH.search, texts)) else "plain"
 
 
-def _words(given: Iterable[str], what: str, kind: str) -> list[str]:
+def _expanded(word: str, base: Path) -> list[str]:
+    """A response file's words count as flags, so that changing them builds again."""
+    file = base / word[1:]
+    return shlex.split(scan.read(file)) if word.startswith("@") and file.is_file() else [word]
+
+
+def _words(given: Iterable[str], what: str, kind: str, base: Path) -> list[str]:
     words = [os.fspath(each) for each in listed(given, what)]
-    if kind == "plain":
-        return words
-    try:  # torch hands its flags to a shell, and extensions rely on that
-        return [word for each in words for word in shlex.split(each)]
+    try:
+        if kind != "plain":  # torch hands its flags to a shell, and extensions rely on that
+            words = [word for each in words for word in shlex.split(each)]
+        return [word for each in words for word in _expanded(each, base)]
     except ValueError as error:
         raise ArgumentError(f"{what} {words} cannot be split into words: {error}.") from None
 
@@ -164,7 +170,7 @@ def read(request: Request) -> Project:
         kind,
         sources,
         [each for each in files if each.suffix in _HEADER_SUFFIXES],
-        includes + flags.for_compiler(_words(request.host_flags, "the compiler flags", kind), base),
-        includes + flags.for_compiler(_words(request.device_flags, "the device compiler's flags", kind), base),
-        flags.for_linker(_words(request.link_flags, "the linker flags", kind), base),
+        includes + flags.for_compiler(_words(request.host_flags, "the compiler flags", kind, base), base),
+        includes + flags.for_compiler(_words(request.device_flags, "the device compiler's flags", kind, base), base),
+        flags.for_linker(_words(request.link_flags, "the linker flags", kind, base), base),
     )

@@ -40,8 +40,14 @@ def recipe_for(project: Project, backend: OpBuilder, history: History | None = N
             held_paths.append(str(tools.torch.folder))
         return key_of(tools.identities, linked and digest_of_many(linked), held_paths)
 
+    def linked_digests() -> dict[str, str | None]:
+        return {file.name: digest_of_many([file]) for file in flags.linked_files(project.link_flags)}
+
     def is_current(exports: Mapping[str, Any], has_compiler: bool) -> bool:
         try:
+            # The build key covers these, but nothing asks for it where a wheel serves or there is no compiler.
+            if any(exports["linked"].get(name, digest) != digest for name, digest in linked_digests().items()):
+                return False
             return (places() if has_compiler else Places(own, None)).is_current(exports["headers"])
         except (KeyError, TypeError, ValueError):
             return False
@@ -58,6 +64,7 @@ def recipe_for(project: Project, backend: OpBuilder, history: History | None = N
             _settings.announce(tools.caveat)
         if tools.torch:
             _settings.announce(f"building {project.name}: compiling {attempt.summary}")
+        made.exports["linked"] = linked_digests()  # in place, as the build adds the headers to it
         return made
 
     return Recipe(

@@ -116,7 +116,7 @@ def _hand_written(builder: SourceBuilder, places: Sequence[tuple[str, str]]) -> 
         recipe, (_, entry) = aimed._recipe(), aimed._obtain(verbose=False, from_wheels=False)
         assert recipe.wanted
         copy = Step("library.so", (), ("cp", str(entry.library), "library.so"))
-        exports = {"headers": portable(entry.manifest["exports"]["headers"])}
+        exports = entry.manifest["exports"] | {"headers": portable(entry.manifest["exports"]["headers"])}
         digests = {name: digest for digest, name in recipe.wanted.contents}
         libraries[recipe.target] = Planned(builder.name, recipe, digests, BuildPlan({}, [copy], exports, entry.folder))
     if not libraries:
