@@ -36,6 +36,7 @@ def build(module: str, number: int, folder: str) -> list[float]:
         "TORCH_EXTENSIONS_DIR": f"{folder}/torch",
         "CXX": "g++",
         "CCACHE_DISABLE": "1",
+        "TORCH_NO_COMPILER_WRAPPER": "1",
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",  # torch looks for ninja there
     }
     done = subprocess.run([sys.executable, "-c", BUILD, module, str(number)], env=environment, capture_output=True)

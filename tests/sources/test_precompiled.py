@@ -26,6 +26,7 @@ def torch_tree(request, tree, monkeypatch):
     small = real._replace(folder=(tree.folder / "../torch").resolve())
     monkeypatch.setattr(torch_build, "installed", lambda: small)
     monkeypatch.setenv("CXX", str(tree.logging(request.param)))
+    monkeypatch.setenv("MAX_JOBS", "1")
     return tree
 
 
@@ -62,7 +63,14 @@ def test_the_training_api_is_there_for_whoever_names_it_or_turns_out_to_need_it(
     assert (value(torch_tree, "torch::nn::linear"), precompiles(torch_tree)) == (50, (1, 1))
     assert "building again" not in capfd.readouterr().err
     assert value(torch_tree, "torch::PART::linear + 1", cflags=["-DPART=nn"]) == 51
-    assert "needs all of torch's headers; building again" in capfd.readouterr().err
+    assert "only the usual torch headers; building again" in capfd.readouterr().err
+
+
+def test_with_a_core_to_spare_the_first_file_does_not_wait_for_the_header(torch_tree, monkeypatch):
+    monkeypatch.setenv("MAX_JOBS", "2")
+    monkeypatch.setattr("opkiln._machine.usable_cores", lambda: 2)
+    assert (value(torch_tree, "width"), precompiles(torch_tree)) == (1, (1, 0))
+    assert (value(torch_tree, "width + 1"), precompiles(torch_tree)) == (2, (0, 1))
 
 
 def test_a_truncated_header_is_made_again(torch_tree):

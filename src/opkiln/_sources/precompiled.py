@@ -22,10 +22,14 @@ _ALWAYS_DEFINED = "TORCH_API_INCLUDE_EXTENSION_H"
 _LISTING_SECONDS = 300
 _DIRECTIVE = re.compile(r"\s*#\s*(\w+)\s*(\w*)")
 _GUARD = re.compile(r"\s*#\s*(endif|pragma\s+once|(ifndef|define)\s+\w+_H(PP)?_*)\s*$")
-# torch's C++ training API is much of what torch/extension.h costs, and few extensions use it.
-_TRAINING = ("nn", "optim", "data")
-_NAMES_TRAINING = re.compile(r"\b(nn|optim)\b|\bdata\s*::|\btorch\s*(::|/)\s*data\b|\bnamespace\s+data\b")
-MISSES_TRAINING = re.compile(r"error.*(torch::(nn|optim|data)\b|'(nn|optim|data)')|FAILED: .*\.gch")
+# These parts of torch's C++ API are much of what torch/extension.h costs, and few extensions use them.
+_RARE_PARTS = ("nn", "optim", "data", "jit", "serialize", "autograd")
+_RARE_HEADER = re.compile(rf"torch/({'|'.join(_RARE_PARTS)})[/.]")
+_BEHIND_THEM = re.compile(r"torch/csrc/(jit/|autograd/(autograd|custom_function))")
+_NAMES_A_RARE_PART = re.compile(
+    r"\b(nn|optim|jit|serialize|autograd|CustomClassHolder|Dispatcher|RegisterOperators)\b"
+    r"|\btorch\s*(::|/)\s*(data|save|load|class_|python\s*::)\b"
+)
 
 
 class Header(NamedTuple):
@@ -35,7 +39,11 @@ class Header(NamedTuple):
 
     def files(self, torch: TorchBuild) -> dict[str, str]:
         """To write in a folder that comes before torch's on the path."""
-        stand_ins = {f"torch/{name}.h": _stand_in(torch, name) for name in _TRAINING} if self.is_lean else {}
+        # All that torch/python.h itself declares is for binding a torch::nn::Module.
+        present = [
+            name for name in (*_RARE_PARTS, "python") if (torch.include_dirs["torch-api"] / f"torch/{name}.h").is_file()
+        ]
+        stand_ins = {f"torch/{name}.h": _stand_in(torch, name) for name in present if self.is_lean}
         return {"torch.h": _including(self.includes), **stand_ins}
 
 
@@ -45,17 +53,18 @@ def _including(names: Sequence[str]) -> str:
 
 @cache
 def _stand_in(torch: TorchBuild, part: str) -> str:
-    """Includes all that this part of the training API includes from elsewhere, so that only its own names go."""
+    """Only what that part includes from elsewhere. The registration of operators comes with the rest, and stays."""
     api = torch.include_dirs["torch-api"]
-    inner, outer = [f"torch/{part}.h"], {}
+    inner, outer = [f"torch/{part}.h"], ["torch/library.h"]
     for name in inner:
         for _, spelt in scan.INCLUDE.findall(scan.code(scan.read(api / name))):
             included = spelt.removeprefix("torch/csrc/api/include/")
-            if not re.match(rf"torch/({'|'.join(_TRAINING)})[/.]", included):
-                outer[included] = f"#if __has_include(<{spelt}>)\n#include <{spelt}>\n#endif\n"
-            elif included not in inner:
-                inner.append(included)
-    return "".join(["#pragma once\n", *outer.values(), f"namespace torch::{part} {{}}\n"])
+            if _RARE_HEADER.match(included):
+                inner += [included] * (included not in inner)
+            elif not _BEHIND_THEM.match(included):
+                outer.append(spelt)
+    lines = (f"#if __has_include(<{name}>)\n#include <{name}>\n#endif\n" for name in dict.fromkeys(outer))
+    return "#pragma once\n" + "".join(lines)
 
 
 def _mentioned(macros: Sequence[str], includes: Sequence[str], command: Sequence[str], torch: TorchBuild) -> list[str]:
@@ -125,6 +134,4 @@ def header_for(source: Source, compiler: Compiler, torch: TorchBuild, may_be_lea
             break
         unnoticed -= set(noticed)
     texts = [scan.code(source.text), *(text for _, text in scan.own_headers(source.text, source.folder, dirs))]
-    is_lean = may_be_lean and not any(map(_NAMES_TRAINING.search, texts))
-    has_parts = all((torch.include_dirs["torch-api"] / f"torch/{name}.h").is_file() for name in _TRAINING)
-    return Header(includes, mattering, is_lean and has_parts)
+    return Header(includes, mattering, may_be_lean and not any(map(_NAMES_A_RARE_PART.search, texts)))

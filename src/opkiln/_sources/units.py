@@ -1,12 +1,14 @@
 """One build's steps. What an earlier build compiled is reused, and what this one compiles is kept."""
 
 import contextlib
+import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from opkiln._build import trials
+from opkiln import _machine
+from opkiln._build import ninja, trials
 from opkiln._build.plan import BuildPlan, Step, key_of
 from opkiln._errors import BuildError
 from opkiln._sources import flags, headers, parts, precompiled, scan
@@ -15,6 +17,7 @@ from opkiln._sources.project import Project, Source
 from opkiln._sources.tools import Compiler, Tools
 
 _CLOCK_TICK = 0.012  # a file's time may lag the clock by this much
+_COMPILE_ERROR = re.compile(r":\d+: error: ")
 _TORCH_JOB_BYTES = 2 << 30
 # clang would look for the header's text where it was compiled, and that folder is gone.
 _PRECOMPILING = {"clang": ("-Xclang", "-fmodules-embed-all-files", "-fpch-instantiate-templates")}
@@ -70,6 +73,7 @@ class Attempt:
         self._steps: list[Step] = []
         self._outputs: dict[str, _Output] = {}
         self._is_lean = False
+        self._spare_cores = min(_machine.usable_cores(), ninja.jobs(_TORCH_JOB_BYTES)) - 1
         self._exports: dict[str, Any] = {}
 
     def plan(self) -> BuildPlan:
@@ -108,9 +112,11 @@ class Attempt:
             self._outputs[output] = _Output(key, places, part, source)
             return self._reuse(output, part)
         folder = self._add_precompiled(source, compiler) if language == "c++" else None
-        gch = folder and f"{folder}/torch.h.gch"
-        using = ("-isystem", folder, "-include", f"{folder}/torch.h") if folder else ()
-        extra = (*using, *_USING_PRECOMPILED.get(compiler.family, ())) if folder else ()
+        gch, extra = folder and f"{folder}/torch.h.gch", ["-isystem", folder] if folder else []
+        if gch and not self._outputs[gch].reused and self._spare_cores > 0:  # that is sooner than waiting for it
+            gch, self._spare_cores = None, self._spare_cores - 1
+        if gch:
+            extra += ["-include", gch.removesuffix(".gch"), *_USING_PRECOMPILED.get(compiler.family, ())]
         command = compile_command(project, source, compiler, output, *extra, "-MD", "-MF", f"{output}.d")
         self._outputs[output] = _Output(key, places, None, source, gch)
         self._steps.append(Step(output, (gch,) if gch else (), (*compiler.launcher, *command)))
@@ -168,7 +174,7 @@ class Attempt:
         self._check_unchanged(self._places.watched(record))
         for output, key, its_record in new:
             parts.keep(key, folder / output, its_record)
-        if not finished & {"program", "library.so"}:
+        if "FAILED:" in printed:
             self._consider_another_try(printed)
         self._exports["headers"] = record
 
@@ -216,6 +222,6 @@ class Attempt:
             if each.reused and not each.source and ("PCH" in printed or "internal compiler error" in printed):
                 parts.discard(each.reused)
                 raise TryAgain("the precompiled torch header is damaged")
-        if self._is_lean and precompiled.MISSES_TRAINING.search(printed):
+        if self._is_lean and _COMPILE_ERROR.search(printed):
             self._history.may_be_lean = False
-            raise TryAgain(f"{self._project.name} needs all of torch's headers")
+            raise TryAgain(f"{self._project.name} did not compile with only the usual torch headers")
