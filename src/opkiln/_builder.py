@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from opkiln import _registry, _settings
-from opkiln._build import cache
+from opkiln._build import cache, prebuilt
 from opkiln._build.obtain import look_up, obtain
 from opkiln._build.plan import BuildPlan, Recipe, Wanted, key_of
 from opkiln._errors import ArgumentError, OpkilnError, OpNotImplementedError
@@ -126,6 +126,11 @@ class OpBuilder(ABC):
     def _is_cached(self) -> bool:
         found = [look_up(self._recipe(op)) for op in self.op._ops]
         return all(isinstance(each, cache.Entry) for each in found)
+
+    def _has_been_built(self) -> bool:
+        """A quick guess, which asks no compiler and reads no library."""
+        name = self.op._ops[0]._definition.name
+        return cache.has_entries(self._recipe(self.op._ops[0]).op_key) or bool(prebuilt.targets(name, self.backend))
 
     def _recipe(self, op: Op, variant: Variant | None = None) -> Recipe:
         """For the library that holds a variant: one for all the standard ones, and one for each other."""

@@ -5,9 +5,13 @@ Any package can add to it, through the entry point group `opkiln.ops`.
 
 import contextlib as _contextlib
 import sys as _sys
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from opkiln import _errors, _registry
+from opkiln import _errors, _registry, _settings
 from opkiln._op import OpLike as _OpLike
+
+if _TYPE_CHECKING:
+    from opkiln._builder import OpBuilder
 
 
 def _is_import_statement() -> bool:
@@ -16,6 +20,17 @@ def _is_import_statement() -> bool:
 
     frame = _sys._getframe(1).f_back
     return frame is not None and opname[frame.f_code.co_code[frame.f_lasti]] == "IMPORT_FROM"
+
+
+def _builder_to_load(op: _OpLike) -> "OpBuilder":
+    """Detecting devices imports every backend, which takes longer than loading a library that is there."""
+    from opkiln._builder import get_builder
+
+    if not _settings.backend():
+        with _contextlib.suppress(_errors.OpkilnError):
+            if (on_cpu := get_builder(op, "cpu"))._has_been_built():
+                return on_cpu
+    return get_builder(op)
 
 
 def __getattr__(name: str) -> _OpLike:
@@ -30,9 +45,7 @@ def __getattr__(name: str) -> _OpLike:
             raise ImportError(str(error), name=__name__) from None
         raise AttributeError(str(error)) from None  # Python's protocol for a missing name, as hasattr expects
 
-    from opkiln._builder import get_builder
-
-    builder = get_builder(op)
+    builder = _builder_to_load(op)
     # Without a kernel the op still works, and its first call says why it falls back.
     tolerated = _errors.CannotBuildError if builder.run_on_hardware else _errors.BuildError
     if builder._target_is_known():

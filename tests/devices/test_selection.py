@@ -67,6 +67,11 @@ def test_host_tensors_take_the_cpu_builder_whatever_the_default(with_devices):
     assert "a fused cpu kernel" in _registry.catalogue_op("softmax").explain(np.ones(3, np.float32))
 
 
+def test_a_warm_import_loads_no_other_backend():
+    opkiln.get_builder("softmax", "cpu").build()
+    run_python("import sys; from opkiln.ops import softmax; assert 'opkiln.backend' not in sys.modules")
+
+
 def test_cuda_tensors_of_a_rocm_torch_take_the_rocm_builder(monkeypatch):
     for hip, backend in [(None, "cuda"), ("6.2", "rocm")]:
         monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(version=types.SimpleNamespace(hip=hip)))

@@ -68,6 +68,10 @@ def find(op_key: str, build_key: str | None) -> Entry | None:
     return None
 
 
+def has_entries(op_key: str) -> bool:
+    return any(_children(root / "entries" / op_key) for root in folders.readable_roots())
+
+
 def find_for(recipe: Recipe, build_key: str | None) -> Entry | None:
     """Like `find`. Hand-written sources have an entry for each state of their headers."""
     if recipe.is_current is None:
