@@ -47,7 +47,7 @@ def build(module: str, number: int, folder: str) -> list[float]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--later", type=int, default=1, help="how many extensions follow the first (default: 1)")
+    parser.add_argument("--later", type=int, default=3, help="how many extensions follow the first (default: 3)")
     count = max(parser.parse_args().later, 1)
     with tempfile.TemporaryDirectory() as folder:
         first, *later, again = [

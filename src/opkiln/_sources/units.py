@@ -112,7 +112,7 @@ class Attempt:
             self._outputs[output] = _Output(key, places, part, source)
             return self._reuse(output, part)
         folder = self._add_precompiled(source, compiler) if language == "c++" else None
-        gch, extra = folder and f"{folder}/torch.h.gch", ["-isystem", folder] if folder else []
+        gch, extra = folder and f"{folder}/torch.h.gch", ["-pipe", "-isystem", folder] if folder else []
         if gch and not self._outputs[gch].reused and self._spare_cores > 0:  # that is sooner than waiting for it
             gch, self._spare_cores = None, self._spare_cores - 1
         if gch:
