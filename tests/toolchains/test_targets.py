@@ -31,7 +31,8 @@ print(json.dumps(opkiln.get_builder(swiglu).target))
 
 
 def on_nehalem():
-    command = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", SWIGLU]
+    # NumPy's OpenBLAS may have been told of the real processor.
+    command = ["qemu-x86_64", "-cpu", "Nehalem", "-E", "OPENBLAS_CORETYPE=Nehalem", sys.executable, "-c", SWIGLU]
     return subprocess.run(command, capture_output=True, text=True, timeout=240)
 
 
