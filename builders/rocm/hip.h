@@ -38,8 +38,8 @@ struct okl_thread {
 #ifdef __HIP__ /* An emulator has its own version of this part. */
 
 template <int Bytes> struct okl_unit { typedef uint32_t type __attribute__((ext_vector_type(Bytes / 4))); };
-template <> struct okl_unit<2> { typedef uint16_t type __attribute__((ext_vector_type(1))); };
-template <> struct okl_unit<1> { typedef uint8_t type __attribute__((ext_vector_type(1))); };
+template <> struct okl_unit<2> { typedef uint16_t type; }; /* a vector of one small element crashes some compilers */
+template <> struct okl_unit<1> { typedef uint8_t type; };
 #define OKL_GLOBAL(at) (*(__attribute__((address_space(1))) typename okl_unit<Bytes>::type *)(at))
 
 /* A load that is not wanted goes here. Behind a branch, each load would wait for the one before. */
@@ -47,12 +47,14 @@ static __device__ const uint32_t okl_zeros[4] __attribute__((aligned(16))) = {};
 
 template <int Bytes> OKL_DEVICE void okl_read(uint32_t *words, int64_t at, bool wanted) {
     const typename okl_unit<Bytes>::type unit = OKL_GLOBAL(wanted ? at : (int64_t)okl_zeros);
-    for (int n = 0; n < (Bytes + 3) / 4; n++) words[n] = unit[n];
+    if constexpr (Bytes < 4) words[0] = unit;
+    else for (int n = 0; n < Bytes / 4; n++) words[n] = unit[n];
 }
 
 template <int Bytes> OKL_DEVICE void okl_write(const uint32_t *words, int64_t at, bool wanted) {
     typename okl_unit<Bytes>::type unit;
-    for (int n = 0; n < (Bytes + 3) / 4; n++) unit[n] = words[n];
+    if constexpr (Bytes < 4) unit = words[0];
+    else for (int n = 0; n < Bytes / 4; n++) unit[n] = words[n];
     if (wanted) OKL_GLOBAL(at) = unit;
 }
 
