@@ -15,7 +15,8 @@ from .toolkits import PLACES, Toolkit, Unsuitable, inspected
 
 # nvcc may fuse nothing by itself, so a value that is computed twice is the same value.
 _DEVICE_FLAGS = ("-std=c++17", "-fmad=false")
-_HOST_FLAGS = ("-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-strict-aliasing")
+# The host's part only packs arguments, and compiles sooner at -O1.
+_HOST_FLAGS = ("-O1", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-strict-aliasing")
 # Each library keeps its runtime to itself, so torch's, of whatever release, never meets it.
 # Local symbols are dropped (-x), as they name nvcc's temporary files, and so differ from build to build.
 _LINK_FLAGS = ("-shared", "-Wl,--as-needed,--exclude-libs,ALL,-z,defs,-x")

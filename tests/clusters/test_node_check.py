@@ -37,7 +37,8 @@ def test_a_rank_that_cannot_join_the_allreduce_keeps_none_waiting(cluster):
     script = cluster.folder / "dead_device.py"
     script.write_text(
         "import os, sys, torch\nfrom opkiln._cli import main\n"
-        "if os.environ['RANK'] == '1':\n    torch.Tensor.to = lambda *args: 1 / 0\n"
+        "if os.environ['RANK'] == '1':\n    to = torch.Tensor.to\n"
+        "    torch.Tensor.to = lambda x, *args, **options: 1 / 0 if x.dim() == 2 else to(x, *args, **options)\n"
         "sys.exit(main(['selftest', *sys.argv[1:]]))\n"
     )
     output = cluster.torchrun(script, *SMALL).finish(1)

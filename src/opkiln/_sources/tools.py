@@ -142,7 +142,7 @@ class Tools:
         return Compiler(
             [each for each in launcher if Path(each).name == "ccache"],
             [
-                word
+                word.replace("-Xcompiler=-O1", "-Xcompiler=-O2")  # a user's host code may do real work
                 for word in toolchain.compiler
                 if not _FOR_GENERATED.search(word) and not word.startswith(overridden)
             ],
