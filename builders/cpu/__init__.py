@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opkiln import OpBuilder, OpkilnError
-from opkiln._build import compilers, pthreads, templates
+from opkiln._build import compilers, templates
 from opkiln._build.obtain import obtain
 from opkiln._build.plan import BuildPlan, Recipe, Step, Wanted, key_of
 from opkiln._errors import BuildError, SettingError
@@ -21,7 +21,9 @@ from . import targets
 
 if TYPE_CHECKING:
     from opkiln._adapters import Adapter
+    from opkiln._language.definition import Variant
     from opkiln._lowering.library import LibrarySource
+    from opkiln._op import Op
 
 # Kernels arrive vectorised, so -O1 runs as fast as -O2 and compiles in far less time. Contraction is
 # off so that a value computed twice, as in a loop and its tail, is the same value.
@@ -38,6 +40,8 @@ _IDLE_PASSES = (
 )  # fmt: skip
 _FAMILY_FLAGS = {"gcc": (*_GCC_FLAGS, *(f"-fno-{name}" for name in _IDLE_PASSES)), "clang": ()}
 _HEADERS = ("abi.h", *(f"vector/{name}.h" for name in ("kernel", "driver", "simd", "storage", "maths", "glibc")))
+# Another machine may load the library on the strength of its target's name.
+_WITHIN_TIER = "#ifdef {macro}\n#error its own flags turn on {macro}, which a CPU with only {target} lacks\n#endif\n"
 _KERNEL_FILES = 2
 _LIBRARY = "library.so"
 
@@ -62,6 +66,7 @@ def _compiler(target: str) -> compilers.Compiler:
         )
     candidates += compilers.zig_for(machine)
     files = _files("vector/trial.c", "vector/simd.h")
+    files["trial.c"] += _WITHIN_TIER.format(macro=targets.TIERS[target].next_macro, target=target)
     trial = compilers.Trial(files, (*_flags(target), "-shared"), ("-lm",), f"__{machine}__")
     remedy = f"Install one (on Debian, `apt install {package}`; anywhere, `pip install 'opkiln[zig]'`), or set CC."
     return compilers.find(candidates, trial, remedy)
@@ -82,6 +87,8 @@ def _plan(target: str, files: dict[str, str], link_flag: str, exports: dict[str,
     sources = [name for name in files if name.endswith(".c")]
     steps = [Step(f"{name}.o", (name,), (*command, "-c", name, "-o", f"{name}.o")) for name in sources]
     if link_flag == "-pthread":
+        from opkiln._build import pthreads
+
         files = files | pthreads.FILES
         steps.append(pthreads.stand_in(command))
     objects = tuple(step.output for step in steps)
@@ -134,7 +141,17 @@ class CPUOpBuilder(OpBuilder):
         return targets.of_machine(machine)
 
     def _support_recipes(self) -> list[Recipe]:
-        return [_support_recipe(self.target, self._rank)]
+        recipe = _support_recipe(self.target, self._rank)
+        return [recipe._replace(lesser=lambda: (_support_recipe(each, self._rank) for each in self._lesser_targets()))]
+
+    def _recipe(self, op: Op, variant: Variant | None = None) -> Recipe:
+        def lesser() -> Iterator[Recipe]:
+            return (type(self)(self.op, each)._recipe(op, variant) for each in self._lesser_targets())
+
+        return super()._recipe(op, variant)._replace(lesser=lesser)
+
+    def _lesser_targets(self) -> list[str]:
+        return [each for each in reversed(targets.runnable()) if self._rank(each)]
 
     def _rank(self, target: str) -> int | None:
         return super()._rank(target) if self._requested_target or targets.is_chosen() else targets.rank(target)

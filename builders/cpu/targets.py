@@ -12,19 +12,21 @@ from opkiln._errors import CannotBuildError, SettingError, UnknownNameError, sug
 class Tier(NamedTuple):
     machine: str
     flags: tuple[str, ...]
-    features: tuple[str, ...] = ()  # in NumPy's spelling
+    features: tuple[str, ...]  # in NumPy's spelling
+    next_macro: str  # a compiler that defines it would use instructions beyond this tier
 
 
-_AVX2 = Tier("x86_64", ("-march=x86-64", "-mavx2", "-mfma", "-mf16c"), ("AVX2", "FMA3", "F16C"))
+_AVX2 = Tier("x86_64", ("-march=x86-64", "-mavx2", "-mfma", "-mf16c"), ("AVX2", "FMA3", "F16C"), "__AVX512F__")
 TIERS = {  # from the oldest to the newest of each machine
-    "x86-64": Tier("x86_64", ("-march=x86-64",)),
+    "x86-64": Tier("x86_64", ("-march=x86-64",), (), "__SSE3__"),
     "avx2": _AVX2,
     "avx512": Tier(
         "x86_64",
         (*_AVX2.flags, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"),
         (*_AVX2.features, "AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL"),
+        "__AVX512VBMI__",
     ),
-    "neon": Tier("aarch64", ("-march=armv8-a",)),
+    "neon": Tier("aarch64", ("-march=armv8-a",), (), "__ARM_FEATURE_SVE"),
 }
 _ALIASES = {"x86_64": "x86-64", "sse2": "x86-64", "avx-512": "avx512", "aarch64": "neon", "arm64": "neon"}
 

@@ -9,9 +9,13 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 
-_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/<pid>/stat
+_STATE, _FLAGS, _START_TIME = 0, 6, 19  # places in /proc/<pid>/stat, after the name
+_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
+_LONGEST_LABEL = 240
 _PROC, _CGROUP_ROOT = Path("/proc"), Path("/sys/fs/cgroup")
 _MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
+
+_memory_files: set[Path] = set()
 
 
 def _read(path: Path) -> str:
@@ -66,13 +70,75 @@ def free_memory() -> float:
     return min(rooms)
 
 
+def _status(process: int | str) -> list[str]:
+    """The fields of /proc/<pid>/stat that follow the name; none if it cannot be read."""
+    try:
+        return Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].decode().split()
+    except OSError:
+        return []
+
+
 def may_be_forked() -> bool:
     """Whether this process is a copy of another, even if opkiln was imported only after the fork."""
+    status = _status("self")
+    return not status or bool(int(status[_FLAGS]) & _FORKED_WITHOUT_EXEC)
+
+
+def _pid_space() -> str | None:
+    """Processes with the same one mean the same by a process id: one boot of one machine, and one container."""
+    with contextlib.suppress(OSError):
+        if Path("/proc/self").readlink().name == str(os.getpid()):
+            boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+            return f"{boot[:8]}{Path('/proc/self/ns/pid').stat().st_ino:x}"
+    return None
+
+
+def own_process() -> str:
+    """A name for this process that no later one will have."""
+    space, status = _pid_space(), _status("self")
+    return f"{space}-{os.getpid()}-{status[_START_TIME]}" if space and status else "unknown"
+
+
+def is_alive(process: str) -> bool | None:
+    """For a name from `own_process`. None if that cannot be seen from here."""
+    space, _, rest = process.partition("-")
+    pid, _, started = rest.partition("-")
+    if space != _pid_space() or not pid.isdecimal():
+        return None
+    if status := _status(pid):
+        return status[_STATE] != "Z" and status[_START_TIME] == started
     try:
-        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
-        return bool(int(flags) & _FORKED_WITHOUT_EXEC)
-    except (OSError, IndexError, ValueError):
-        return True
+        os.kill(int(pid), 0)  # /proc may hide other users' processes
+    except ProcessLookupError:
+        return False
+    except (OSError, OverflowError):
+        pass
+    return None
+
+
+@contextlib.contextmanager
+def memory_file(label: str, data: bytes) -> Iterator[Path]:
+    """A path, never given before, to a sealed file in memory. It stays open unless the block raises."""
+    if not hasattr(os, "memfd_create"):
+        raise OSError("this system has no files in memory")
+    import fcntl
+
+    descriptor = os.memfd_create(
+        os.fsdecode(os.fsencode(label)[-_LONGEST_LABEL:]), os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING
+    )
+    try:
+        # A debugger would take /proc/self for its own.
+        path = Path(f"/proc/{Path('/proc/self').readlink()}/fd/{descriptor}")
+        if path in _memory_files:
+            raise OSError(f"{path} was closed by someone else")
+        with open(descriptor, "wb", closefd=False) as file:
+            file.write(data)
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE)
+        yield path
+    except BaseException:
+        os.close(descriptor)
+        raise
+    _memory_files.add(path)
 
 
 def loaded_symbol(library: Path, name: str) -> int | None:

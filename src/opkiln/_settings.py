@@ -1,7 +1,7 @@
 """The only module that reads environment variables. Each is read when it is needed, never at import."""
 
+import contextlib
 import os
-import shlex
 import sys
 from itertools import takewhile
 from pathlib import Path
@@ -153,8 +153,11 @@ def command(name: str) -> list[str] | None:
     text = setting(name)
     if text is None:
         return None
-    if Path(text).is_file():  # a path with spaces, given without quotes
-        return [text]
+    with contextlib.suppress(OSError):  # a long command is no file name
+        if Path(text).is_file():  # a path with spaces, given without quotes
+            return [text]
+    import shlex
+
     try:
         return shlex.split(text)
     except ValueError as error:
@@ -179,12 +182,18 @@ def user_cache_home() -> Path | None:
     return home / ".cache" if home.is_absolute() else None
 
 
+def tool_path(tool_folder: Path) -> str:
+    """A compiler's PATH, with its assembler and linker within reach. PATH cannot hold a folder with a colon."""
+    beside = None if os.pathsep in str(tool_folder) else str(tool_folder)
+    return os.pathsep.join(filter(None, [os.environ.get("PATH"), beside, os.defpath]))
+
+
 def tool_environment(tool_folder: Path, scratch: Path) -> dict[str, str]:
-    """The environment for a compiler: English messages, and its assembler and linker within reach."""
-    search_path = os.pathsep.join(filter(None, [os.environ.get("PATH"), str(tool_folder), os.defpath]))
+    """The environment for a compiler, with English messages."""
     # A compile may start sccache's server, which outlives the build's own scratch folder.
     has_server = any("sccache" in os.environ.get(name, "") for name in ("CC", "CXX"))
-    return {**os.environ, "PATH": search_path, "LC_ALL": "C", **({} if has_server else {"TMPDIR": str(scratch)})}
+    temporary = {} if has_server else {"TMPDIR": str(scratch)}
+    return {**os.environ, "PATH": tool_path(tool_folder), "LC_ALL": "C", **temporary}
 
 
 def those_set() -> dict[str, str]:
@@ -194,5 +203,6 @@ def those_set() -> dict[str, str]:
 def announce(message: str) -> None:
     """Tell the user about something slow or unusual, on standard error."""
     if sys.stderr is not None:
-        sys.stderr.write(f"opkiln: {message}\n")
-        sys.stderr.flush()
+        with contextlib.suppress(OSError, ValueError):  # it is closed, or its disk is full
+            sys.stderr.write(f"opkiln: {message}\n")
+            sys.stderr.flush()

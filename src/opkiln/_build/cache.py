@@ -3,18 +3,19 @@
 import contextlib
 import json
 import os
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from opkiln._build import folders
 from opkiln._build.plan import BuildPlan, Recipe, file_digest, key_of
+from opkiln._version import VERSION
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 PARTS = "parts"  # the folder of objects and precompiled headers, laid out like that of entries
-_ABANDONED_AFTER = 3600  # seconds; no build of ours takes this long
+_TEXT_FIELDS = ("name", "backend", "target", "op_key", "build_key", "library", "library_digest")
+_PUBLISH_ATTEMPTS = 10  # each may lose a race against a prune
 
 
 class Entry(NamedTuple):
@@ -31,23 +32,35 @@ def checksum(manifest: dict[str, Any]) -> str:
     return key_of(json.dumps({name: manifest[name] for name in manifest if name != "checksum"}, sort_keys=True))
 
 
-def read(folder: Path) -> Entry | None:
-    """The entry in a folder, if it is whole. Loading a truncated library would kill the process."""
+def _parsed(folder: Path) -> dict[str, Any]:
     try:
-        entry = Entry(folder, json.loads((folder / MANIFEST).read_bytes()))
-        manifest = entry.manifest
-        if manifest["format"] != FORMAT or manifest["checksum"] != checksum(manifest):
-            return None
-        return entry if file_digest(entry.library) == manifest["library_digest"] else None
-    except (OSError, ValueError, KeyError, TypeError):
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return manifest if isinstance(manifest, dict) else {}
+
+
+def why_foreign(folder: Path) -> str | None:
+    """For an entry that belongs to another version of opkiln, which may share the cache."""
+    if (found := _parsed(folder).get("format", FORMAT)) == FORMAT:
         return None
+    return f"its manifest has format {found!r:.20}, and opkiln {VERSION} reads format {FORMAT}"
 
 
-def _children(folder: Path) -> list[Path]:
-    try:
-        return sorted(folder.iterdir())
-    except OSError:
-        return []
+def read(folder: Path) -> Entry | None:
+    """The entry in a folder, if it is whole."""
+    entry = Entry(folder, manifest := _parsed(folder))
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        if (
+            manifest.get("format") == FORMAT
+            and manifest.get("checksum") == checksum(manifest)
+            and all(isinstance(manifest.get(name), str) for name in _TEXT_FIELDS)
+            and isinstance(manifest.get("exports"), dict)
+            and os.sep not in manifest["library"]
+            and file_digest(entry.library) == manifest["library_digest"]
+        ):
+            return entry
+    return None
 
 
 def last_used(folder: Path) -> float:
@@ -57,31 +70,39 @@ def last_used(folder: Path) -> float:
         return 0
 
 
-def find(op_key: str, build_key: str | None) -> Entry | None:
-    """The entry with both keys; without a build key, the most recently used one for the op key."""
+def _candidates(op_key: str, build_key: str | None) -> Iterator[tuple[Path, Path]]:
+    """Roots, and their entry folders with those keys, the most recently used first."""
     for root in folders.readable_roots():
-        place = root / "entries" / op_key
-        found = [place / build_key] if build_key else sorted(_children(place), key=last_used, reverse=True)
-        for entry in filter(None, map(read, found)):
-            if entry.manifest["op_key"] == op_key:
-                return entry
+        named = (each for each in folders.children(root / "entries" / op_key) if each.name.startswith(build_key or ""))
+        yield from ((root, folder) for folder in sorted(named, key=last_used, reverse=True))
+
+
+def _trusted(root: Path, folder: Path) -> Entry | None:
+    way = ("entries", folder.parent.name, folder.name)
+    entry = read(folder) if folders.may_read(root, *way, MANIFEST) else None
+    if entry and entry.manifest["op_key"] == way[1] and folders.may_read(root, *way, entry.manifest["library"]):
+        return entry
     return None
 
 
 def has_entries(op_key: str) -> bool:
-    return any(_children(root / "entries" / op_key) for root in folders.readable_roots())
+    return any(folders.children(root / "entries" / op_key) for root in folders.readable_roots())
 
 
-def find_for(recipe: Recipe, build_key: str | None) -> Entry | None:
-    """Like `find`. Hand-written sources have an entry for each state of their headers."""
-    if recipe.is_current is None:
-        return find(recipe.op_key, build_key)
-    for root in folders.readable_roots():
-        found = sorted(_children(root / "entries" / recipe.op_key), key=last_used, reverse=True)
-        for entry in filter(None, map(read, (each for each in found if each.name.startswith(build_key or "")))):
-            manifest = entry.manifest
-            if manifest["op_key"] == recipe.op_key and recipe.is_current(manifest["exports"], bool(build_key)):
-                return entry
+def find(recipe: Recipe, build_key: str | None) -> Entry | None:
+    """Without a build key, any serves. Hand-written sources have an entry for each state of their headers."""
+    for root, folder in _candidates(recipe.op_key, build_key):
+        entry = _trusted(root, folder)
+        if entry and (recipe.is_current is None or recipe.is_current(entry.manifest["exports"], bool(build_key))):
+            return entry
+    return None
+
+
+def passed_over(recipe: Recipe) -> str | None:
+    """Tells of an entry for the recipe that only another version of opkiln can read."""
+    for _, folder in _candidates(recipe.op_key, None):
+        if reason := why_foreign(folder):
+            return f"{folder} is passed over: {reason}."
     return None
 
 
@@ -105,64 +126,34 @@ def publish(built: Path, recipe: Recipe, build_key: str, plan: BuildPlan) -> Ent
     }
     text = json.dumps({**manifest, "checksum": checksum(manifest)})
     (built / MANIFEST).write_text(text)
-    headers = f"-{key_of(json.dumps(plan.exports))}" if recipe.is_current else ""
-    place = folders.writable_root() / "entries" / recipe.op_key / (build_key + headers)
-    for attempts_left in (2, 1, 0):
+    folders.close_to_others(built)
+    name = build_key + (f"-{key_of(json.dumps(plan.exports))}" if recipe.is_current else "")
+    root = folders.writable_root()
+    place = root / "entries" / recipe.op_key / name
+    attempts = 1
+    while True:
         try:
-            place.parent.mkdir(parents=True, exist_ok=True)
-            built.rename(place)
-            break
+            return Entry(built.rename(folders.made("entries", recipe.op_key) / place.name), json.loads(text))
         except OSError:
-            if rival := read(place):  # another process was quicker
+            if rival := _trusted(root, place):  # another process was quicker
                 return rival
-            if not attempts_left:
+            if (attempts := attempts + 1) > _PUBLISH_ATTEMPTS:
                 raise
-            folders.discard(place)
-    return Entry(place, json.loads(text))
+            if why_foreign(place):
+                place = place.with_name(f"{name}-{folders.unique_name()}")
+            else:
+                folders.discard(place)
+
+
+def _folders(section: str) -> Iterator[Path]:
+    for root in folders.readable_roots():
+        for key_folder in folders.children(root / section):
+            yield from folders.children(key_folder)
 
 
 def entry_folders() -> Iterator[Path]:
-    for root in folders.readable_roots():
-        for op_folder in _children(root / "entries"):
-            yield from _children(op_folder)
+    return _folders("entries")
 
 
 def part_folders() -> Iterator[Path]:
-    for root in folders.readable_roots():
-        for key_folder in _children(root / PARTS):
-            yield from _children(key_folder)
-
-
-def _is_foreign(folder: Path) -> bool:
-    try:
-        return bool(json.loads((folder / MANIFEST).read_bytes())["format"] != FORMAT)
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
-
-
-def prune(unused_seconds: float) -> int:
-    """Remove damaged and unused entries, and what failed or killed builds left. Counts those entries."""
-    root, now = folders.writable_root(), time.time()
-    removed = 0
-    for op_folder in _children(root / "entries"):
-        for folder in _children(op_folder):
-            damaged = read(folder) is None and not _is_foreign(folder)
-            if damaged or unused_seconds <= 0 or now - last_used(folder) > unused_seconds:
-                folders.discard(folder)
-                removed += 1
-        with contextlib.suppress(OSError):
-            op_folder.rmdir()
-    for key_folder in _children(root / PARTS):
-        for folder in _children(key_folder):
-            if unused_seconds <= 0 or now - last_used(folder) > unused_seconds:
-                folders.discard(folder)
-        with contextlib.suppress(OSError):
-            key_folder.rmdir()
-    abandoned = [each for each in _children(root / "building") if now - last_used(each) > _ABANDONED_AFTER]
-    abandoned += [each for each in _children(root / "locks") if now - last_used(each) > _ABANDONED_AFTER]
-    abandoned += [root / "zig"] * (unused_seconds <= 0 or now - last_used(root / "zig" / "o") > unused_seconds)
-    for leftover in abandoned + [
-        each for name in ("failed", "compilers", "verdicts") for each in _children(root / name)
-    ]:
-        folders.discard(leftover)
-    return removed
+    return _folders(PARTS)

@@ -1,13 +1,14 @@
 """Finds a C compiler: a command that says who it is through its macros, and passes a trial build."""
 
 import os
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opkiln import _settings
-from opkiln._build import folders, trials
+from opkiln._build import folders, trials, wrappers
 from opkiln._build.plan import file_digest, key_of
 from opkiln._build.trials import Unusable
 from opkiln._errors import CannotBuildError, SettingError
@@ -96,33 +97,51 @@ def _prove(words: Sequence[str], trial: Trial) -> Compiler:
     command = (str(Path(first).absolute()), *words[1:])
     # Behind a launcher such as ccache, later words name programs too.
     programs = [Path(found) for word in command if not word.startswith("-") and (found := shutil.which(word))]
-    key = key_of(command, trials.stamps(programs), trial.flags)
-    return Compiler(command, **trials.remembered(key, lambda folder: _try(command, programs, trial, folder)))
+    key = key_of("c", command, trials.stamps(programs), trial.flags)
+
+    def holds(answer: dict[str, Any]) -> bool:
+        return bool(answer["stamps"] == _stamps(answer["behind"], command))
+
+    answer = trials.remembered(key, lambda folder: _try(command, programs, trial, folder), holds)
+    return Compiler(command, answer["family"], answer["version"], answer["identity"])
 
 
-def _try(command: tuple[str, ...], programs: list[Path], trial: Trial, folder: Path) -> dict[str, str]:
-    for name, text in trial.files.items():
-        (folder / name).write_text(text, encoding="utf-8")
-    listing = trials.output([*command, "-dM", "-E", "-x", "c", os.devnull], folder, "does not answer as a C compiler")
-    defines = sorted(line for line in listing.splitlines() if line.startswith("#define "))
-    macros = {name: value for _, name, value, *_ in (f"{line} ".split(" ") for line in defines)}
+def _stamps(names: Sequence[str], command: Sequence[str]) -> str:
+    """The same for any PATH that has the same programs, in the same order."""
+    return key_of(list(dict.fromkeys(trials.stamps(wrappers.located(names, Path(command[0]).parent)))))
+
+
+def identify(listing: str, machine_macro: str) -> tuple[str, str]:
+    """A compiler's family and version, from its macros."""
+    macros = dict(re.findall(r"^#define (\w+) ?(\S*)", listing, re.MULTILINE))
     if "__clang__" in macros:
         family, numbers = "clang", ("__clang_major__", "__clang_minor__", "__clang_patchlevel__")
     elif "__GNUC__" in macros:
         family, numbers = "gcc", ("__GNUC__", "__GNUC_MINOR__", "__GNUC_PATCHLEVEL__")
     else:
         raise Unusable("is neither gcc nor clang")
-    version = [macros.get(name, "0") for name in numbers]
+    version = [macros.get(name, "0")[:20] for name in numbers]
     if not version[0].isdecimal() or int(version[0]) < _OLDEST[family]:
         raise Unusable(f"is {family} {version[0]}, and {_OLDEST[family]} or later is needed")
-    if trial.machine_macro not in macros:
-        raise Unusable(f"does not compile for {trial.machine_macro.strip('_')}")
+    if machine_macro not in macros:
+        raise Unusable(f"does not compile for {machine_macro.strip('_')}")
     if "__FAST_MATH__" in macros:  # such a library also switches denormals off for the whole process
         raise Unusable("turns on -ffast-math, which would make kernels wrong")
+    return family, ".".join(version)
+
+
+def _try(command: tuple[str, ...], programs: list[Path], trial: Trial, folder: Path) -> dict[str, Any]:
+    for name, text in trial.files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    listing = trials.output([*command, "-dM", "-E", "-x", "c", os.devnull], folder, "does not answer as a C compiler")
+    family, version = identify(listing, trial.machine_macro)
+    behind = wrappers.behind(programs, trials.output([*command, "-v"], folder, None))
+    stamps = _stamps(behind, command)
     build = [*command, *spelt_for(command, trial.flags), "trial.c", "-o", "trial.so", *trial.libraries]
     trials.output(build, folder, "fails a trial build", seconds=_ZIG_SECONDS if _is_zig(command) else None)
     if not (folder / "trial.so").exists():
         raise Unusable("reports success, but writes no library")
     options = [word for word in command if word.startswith("-")]
-    identity = key_of(defines, options, [file_digest(program) for program in programs])
-    return {"family": family, "version": ".".join(version), "identity": identity}
+    files = dict.fromkeys(Path(each).resolve() for each in (*programs, *wrappers.located(behind, programs[0].parent)))
+    identity = key_of(sorted(re.findall(r"#define .*", listing)), options, list(map(file_digest, files)))
+    return {"family": family, "version": version, "identity": identity, "behind": behind, "stamps": stamps}

@@ -6,8 +6,6 @@ without the lock, so a stopped holder, or a forked child that inherited the lock
 
 import contextlib
 import os
-import socket
-import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +14,7 @@ import filelock
 
 from opkiln import _settings
 from opkiln._build import folders
+from opkiln._build.repeating import repeating
 
 _POLL = 0.02
 _HEARTBEAT = 0.5
@@ -28,34 +27,47 @@ _GIVE_UP_ON_LONG_AFTER = 3600.0  # hand-written sources can rightly take many mi
 @contextlib.contextmanager
 def exclusive(key: str, title: str, is_done: Callable[[], object], is_long: bool = False) -> Iterator[None]:
     """Enter once the lock is held, or the work `is_done`, or waiting is pointless."""
-    folder = folders.writable_root() / "locks"
-    note = folder / f"{key}.holder"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / f"{key}.lock")
+        folder = folders.made("locks")
+        lock, note = filelock.FileLock(folder / f"{key}.lock"), folder / f"{key}.holder"
         held = _wait(lock, note, title, is_done, is_long)
     except (OSError, NotImplementedError):  # a file system without working locks
         held = False
     if not held:
         yield
         return
-    finished = threading.Event()
-    heart = threading.Thread(target=_beat, args=(note, finished), daemon=True)
     try:
-        heart.start()
-        yield
+        _beat(note)
+        with repeating(lambda: _beat(note), _HEARTBEAT):
+            yield
     finally:
-        finished.set()
-        with contextlib.suppress(OSError):
-            lock.release()
+        _release(lock, note)
 
 
-def _beat(note: Path, finished: threading.Event) -> None:
-    while True:
+def remove_if_free(folder: Path, key: str) -> None:
+    """Remove what a killed holder left."""
+    lock = filelock.FileLock(folder / f"{key}.lock")
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        return
+    except (OSError, NotImplementedError):  # then nobody can hold it
+        pass
+    _release(lock, folder / f"{key}.holder")
+
+
+def _release(lock: filelock.BaseFileLock, note: Path) -> None:
+    """Whoever opened the file just now may hold it beside the next holder, and at worst builds the same again."""
+    for file in (note, Path(lock.lock_file)):
         with contextlib.suppress(OSError):
-            note.write_text(f"process {os.getpid()} on {socket.gethostname()}\n{time.time()}")
-        if finished.wait(_HEARTBEAT):
-            return
+            file.unlink()
+    with contextlib.suppress(OSError):
+        lock.release()
+
+
+def _beat(note: Path) -> None:
+    with contextlib.suppress(OSError):
+        note.write_text(f"process {os.getpid()} on {os.uname().nodename}\n{time.time()}")
 
 
 def _wait(lock: filelock.BaseFileLock, note: Path, title: str, is_done: Callable[[], object], is_long: bool) -> bool:

@@ -7,13 +7,15 @@ import signal
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from pathlib import Path, PurePosixPath
 
 from opkiln import _machine, _settings
 from opkiln._build.plan import BuildPlan
 from opkiln._errors import BuildError, CannotBuildError
 
+_SCRIPT, _SCRATCH, _LOGS = "build.ninja", ".scratch", (".ninja_log", ".ninja_deps")
+_UNWRITABLE = re.compile(r"[\n\r\0]")
 _DIAGNOSTIC = re.compile(r"\b(error|fatal)\b|undefined reference|cannot find|not found|killed", re.IGNORECASE)
 _OUT_OF_SPACE = ("No space left", "File size limit", "File too large", "Disk quota")
 # As the shell, gcc, clang and nvcc put it when they, or a program of theirs, get SIGKILL.
@@ -48,25 +50,51 @@ def jobs(job_bytes: int = 0) -> int:
     return max(1, int(min(_machine.usable_cores() + 1, _machine.free_memory() / (job_bytes or _JOB_BYTES))))
 
 
+def _one_line(text: str) -> str:
+    if _UNWRITABLE.search(text):
+        raise BuildError(f"a build command holds a line break or a null, which ninja cannot run: {text!r}")
+    return text.replace("$", "$$")
+
+
+def _paths(*names: str) -> str:
+    return " ".join(_one_line(name).replace(" ", "$ ").replace(":", "$:").replace("|", "${bar}") for name in names)
+
+
+def _shell_line(command: Sequence[str]) -> str:
+    # Without a quote in it, a first word such as A=b or `if` means something else to the shell.
+    return shlex.join(command) if command[0].startswith("/") else f"''{shlex.join(command)}"
+
+
+def _check_names(plan: BuildPlan) -> None:
+    words = {word for step in plan.steps for word in step.command}
+    for name in [*plan.files, *(step.output for step in plan.steps)]:
+        path = PurePosixPath(name)
+        if not path.parts or path.is_absolute() or ".." in path.parts or "\0" in name:
+            raise BuildError(f"{name!r} is not the name of a file inside the build's folder. Rename it.")
+        if path.parts[0] in (_SCRIPT, _SCRATCH, *_LOGS):
+            raise BuildError(f"the name {name!r} is the build's own. Rename that file.")
+        if name.startswith(("-", "@")) and name in words:
+            raise BuildError(f"a compiler would take the file {name!r} for an option. Rename it.")
+
+
 def script(plan: BuildPlan) -> str:
-    lines = ["rule run", "  command = $line", "  description = $out"]
+    """No name or word of the plan can mean anything else to ninja or the shell, or lead out of the folder."""
+    _check_names(plan)
+    lines = ["bar = |", "rule run", "  command = $line", "  description = $out"]
     for step in plan.steps:
-        command = shlex.join(step.command)
-        if "\n" in command or "\r" in command:
-            raise BuildError(f"a build command holds a line break, which ninja cannot run: {command!r}")
         lines += [
-            f"build {step.output}: run {' '.join(step.inputs)}",
-            f"  line = {command} {_TELL_OF_A_KILL}".replace("$", "$$"),
+            f"build {_paths(step.output)}: run {_paths(*step.inputs)}",
+            f"  line = {_one_line(f'{_shell_line(step.command)} {_TELL_OF_A_KILL}')}",
         ]
     return "\n".join(lines) + "\n"
 
 
 def run(plan: BuildPlan, folder: Path, hear: Callable[[str], None] = lambda line: None) -> tuple[bool, str]:
     """Build in `folder`. Returns whether that worked, and all that was printed. `hear` gets each line as it comes."""
-    for name, text in {**plan.files, "build.ninja": script(plan)}.items():
+    for name, text in {**plan.files, _SCRIPT: script(plan)}.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8", errors="surrogateescape")
-    scratch = folder / "scratch"
+    scratch = folder / _SCRATCH
     scratch.mkdir()
     process = subprocess.Popen(
         [executable(), "-j", str(jobs(plan.job_bytes))],
@@ -76,20 +104,21 @@ def run(plan: BuildPlan, folder: Path, hear: Callable[[str], None] = lambda line
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     )
-    output = ""
+    lines = []
     try:
         for line in process.stdout or ():
-            hear(text := line.decode(errors="replace"))
-            output += text
+            lines.append(line.decode(errors="replace"))
+            hear(lines[-1])
         process.communicate()
     except BaseException:
         process.terminate()  # unlike a kill, this lets ninja end its compilers
         process.communicate()
         raise
+    output = "".join(lines)
     shutil.rmtree(scratch, ignore_errors=True)
     if plan.collect:
         plan.collect(folder, output)
-    for name in [step.output for step in plan.steps[:-1]] + [".ninja_log", ".ninja_deps"]:
+    for name in [*(step.output for step in plan.steps[:-1]), *_LOGS]:
         (folder / name).unlink(missing_ok=True)
     if process.returncode < 0:
         output += f"\nerror: ninja was ended by a signal: {signal.strsignal(-process.returncode)}"

@@ -3,7 +3,8 @@
 import contextlib
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from opkiln import _settings
@@ -13,13 +14,18 @@ from opkiln._errors import BuildError, CannotBuildError, SettingError
 
 _LONG_SILENCE = 20  # seconds
 
-
 _adopted: dict[str, Path] = {}
 
 
 def adopt(entry: cache.Entry) -> None:
     """Use another machine's build in this process, even if the compiler here would make a different one."""
     _adopted[entry.manifest["op_key"]] = entry.folder
+
+
+def _without_a_build(recipe: Recipe) -> cache.Entry | None:
+    """Any library that will do, whichever compiler made it."""
+    found = (cache.find(each, None) for each in chain([recipe], recipe.lesser()))
+    return next(filter(None, found), None)
 
 
 def look_up(recipe: Recipe) -> cache.Entry | str:
@@ -39,12 +45,14 @@ def look_up(recipe: Recipe) -> cache.Entry | str:
             )
         build_key = recipe.build_key()
     except (BuildError, SettingError) as error:
-        if entry := cache.find_for(recipe, None):
+        if entry := _without_a_build(recipe):
             return entry
+        if foreign := cache.passed_over(recipe):
+            error.args = (f"{error} {foreign}",)
         if refused := prebuilt.refusals(recipe):
             error.args = (f"{error} The prebuilt {refused[0]}",)
         raise
-    if entry := cache.find_for(recipe, build_key):
+    if entry := cache.find(recipe, build_key):
         return entry
     from opkiln._build import ninja
 
@@ -66,7 +74,7 @@ def obtain(recipe: Recipe, verbose: bool = False) -> cache.Entry:
     from opkiln._build import locking
 
     def published() -> cache.Entry | None:
-        return cache.find_for(recipe, found)
+        return cache.find(recipe, found)
 
     try:
         with locking.exclusive(recipe.op_key, recipe.title, published, is_long=bool(recipe.is_current)):
@@ -79,35 +87,41 @@ def space_advice() -> str:
     return f"Check the space and permissions of {folders.writable_root()}, or set OPKILN_CACHE_DIR."
 
 
-def _progress(recipe: Recipe, verbose: bool) -> Callable[[str], None]:
-    """Passes on how far a long build has got; with `verbose`, all that its compilers say."""
-    told = time.monotonic()
+@contextlib.contextmanager
+def _progress(recipe: Recipe, verbose: bool) -> Iterator[Callable[[str], None]]:
+    """Hears ninja's lines, and tells how far a long build has got; with `verbose`, all that its compilers say."""
+    from opkiln._build.repeating import repeating
+
+    how_far = "no step is done yet"
 
     def hear(line: str) -> None:
-        nonlocal told
-        step = re.match(r"\[(\d+)/(\d+)\]", line)
-        if verbose and not step:
+        nonlocal how_far
+        if step := re.match(r"\[(\d+)/(\d+)\]", line):
+            how_far = f"{step[1]} of {step[2]} steps are done"
+        elif verbose:
             _settings.announce(line.rstrip())
-        elif step and step[1] != step[2] and time.monotonic() - told > _LONG_SILENCE:
-            _settings.announce(f"building {recipe.title}: {step[1]} of {step[2]} steps are done")
-            told = time.monotonic()
 
-    return hear if recipe.is_current else lambda line: None
+    with repeating(lambda: _settings.announce(f"building {recipe.title}: {how_far}"), _LONG_SILENCE):
+        yield hear
 
 
 def _build(recipe: Recipe, build_key: str, verbose: bool) -> cache.Entry:
     from opkiln._build import ninja
 
     started = time.monotonic()
+    if foreign := cache.passed_over(recipe):
+        _settings.announce(foreign)
     plan = recipe.plan()
     with folders.private_folder() as folder:
         if verbose:
             _settings.announce("\n  ".join([f"building {recipe.title}", *(" ".join(s.command) for s in plan.steps)]))
-        succeeded, output = ninja.run(plan, folder, _progress(recipe, verbose))
+        with _progress(recipe, verbose) as hear:
+            succeeded, output = ninja.run(plan, folder, hear)
         if not succeeded:
             (folder / plan.steps[-1].output).unlink(missing_ok=True)
             raise failure(recipe, folder, output)
         entry = cache.publish(folder, recipe, build_key, plan)
+    folders.discard(folders.writable_root() / "failed" / recipe.op_key)
     if verbose or not recipe.quiet:
         _settings.announce(f"built {recipe.title} in {time.monotonic() - started:.2f} s")
     return entry
@@ -125,9 +139,8 @@ def failure(recipe: Recipe, folder: Path, output: str) -> BuildError:
 
 
 def _keep_failure(folder: Path, recipe: Recipe, output: str) -> Path:
-    place = folders.writable_root() / "failed" / recipe.op_key
     (folder / "build.log").write_text(output, encoding="utf-8")
-    place.mkdir(parents=True, exist_ok=True)
+    place = folders.made("failed", recipe.op_key)
     for file in folder.iterdir():  # one at a time, so that another process's log path never dangles
         with contextlib.suppress(OSError):
             file.replace(place / file.name)

@@ -1,7 +1,7 @@
 """What a library is made from. The same plan serves an import, `opkiln build` and the report."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,6 +51,7 @@ class Recipe(NamedTuple):
     # For hand-written sources, whose headers only a build reveals: whether a library with these exports was made
     # from the headers that are there now. The flag says whether a compiler is at hand, with its own headers.
     is_current: Callable[[Mapping[str, Any], bool], bool] | None = None
+    lesser: Callable[[], Iterable["Recipe"]] = tuple  # for older targets, best first: they serve if none can be built
 
     @property
     def title(self) -> str:

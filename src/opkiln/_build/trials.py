@@ -1,17 +1,18 @@
 """Runs a compiler to see what it can do, and remembers the answer in the cache."""
 
 import contextlib
-import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
 from opkiln import _settings
-from opkiln._build import folders
+from opkiln._build import folders, notes
 from opkiln._errors import BuildError
 
 _SECONDS = 30
+_SECTION = "compilers"
 
 
 class Unusable(Exception):
@@ -45,22 +46,19 @@ def stamps(programs: Iterable[str | Path]) -> list[tuple[int, ...]]:
 
 def forget(key: str = "*") -> None:
     """After a failed build: a compiler can lose its linker or headers while its own file stays the same."""
-    for passed in (folders.writable_root() / "compilers").glob(f"{key}.json"):
+    for passed in (folders.writable_root() / _SECTION).glob(f"{key}.json"):
         with contextlib.suppress(OSError):
             passed.unlink()
 
 
-def remembered(key: str, attempt: Callable[[Path], Any]) -> Any:
-    """What `attempt` returned, in a folder of its own, now or earlier. A failure is never remembered."""
-    return watcher.recall(key, lambda: _remembered(key, attempt))
+def remembered(key: str, attempt: Callable[[Path], Any], holds: Callable[[Any], bool] = lambda answer: True) -> Any:
+    """What `attempt` returned, in a folder of its own: now, or earlier if that `holds`. A failure is not remembered."""
+    return watcher.recall(key, lambda: _remembered(key, attempt, holds))
 
 
-def _remembered(key: str, attempt: Callable[[Path], Any]) -> Any:
-    def stored() -> Any:
-        for root in folders.readable_roots():
-            with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-                return [json.loads((root / "compilers" / f"{key}.json").read_bytes())["answer"]]
-        return None
+def _remembered(key: str, attempt: Callable[[Path], Any], holds: Callable[[Any], bool]) -> Any:
+    def stored() -> list[Any]:
+        return list(islice(filter(holds, notes.read(_SECTION, key)), 1))
 
     if found := stored():
         return found[0]
@@ -71,17 +69,12 @@ def _remembered(key: str, attempt: Callable[[Path], Any]) -> Any:
         with locking.exclusive(key, "a trial library", stored), folders.private_folder() as folder:
             if found := stored():
                 return found[0]
-            answer = attempt(folder)
-            (folder / "answer").write_text(json.dumps({"answer": answer}))
-            place = folders.writable_root() / "compilers"
-            place.mkdir(exist_ok=True)
-            (folder / "answer").replace(place / f"{key}.json")
+            notes.write(_SECTION, key, answer := attempt(folder))
             return answer
     except OSError as error:
-        raise BuildError(
-            f"the compiler could not be tried: {error}. "
-            f"Check the space and permissions of {folders.writable_root()}, or set OPKILN_CACHE_DIR."
-        ) from error
+        from opkiln._build.obtain import space_advice
+
+        raise BuildError(f"the compiler could not be tried: {error}. {space_advice()}") from error
 
 
 def output(

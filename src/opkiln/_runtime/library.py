@@ -2,9 +2,10 @@
 
 import ctypes
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from opkiln._build import cache, prebuilt
+from opkiln._build import prebuilt, snapshots
 from opkiln._build.obtain import obtain
 from opkiln._build.plan import Recipe
 from opkiln._errors import BuildError
@@ -42,6 +43,10 @@ class Function(NamedTuple):
     has_columns: bool
     gradient_reads: dict[int, frozenset[int]]
 
+    def reads(self, wanted: Sequence[int]) -> frozenset[int]:
+        """A stored library may come from a release that derived its gradients differently."""
+        return frozenset().union(*(self.gradient_reads[position] for position in wanted))
+
 
 class Launcher(ABC):
     """Calls functions for one framework on one device."""
@@ -53,6 +58,10 @@ class Launcher(ABC):
     def launch(self, function: Function, count: Any, items: Any) -> None:
         """Run `count` (a c_int64) items, given as bytes or a ctypes pointer."""
 
+    def own_threads(self) -> tuple[int | None, int]:
+        """A parallel-for that any thread may call, and how many threads to give it."""
+        return None, 1
+
     def prepare_output(self, address: int, size: int) -> None:  # noqa: B027
         """Hears of a large new tensor before it is written."""
 
@@ -62,12 +71,12 @@ class Library:
         while True:
             self.entry = obtain(recipe, verbose)
             try:
-                self.handle = ctypes.CDLL(str(self.entry.library), mode)
+                self.handle = snapshots.load(self.entry, mode)
                 return
             except OSError as error:
                 if self.entry.wheel:
                     prebuilt.pass_over(self.entry, str(error))
-                elif cache.read(self.entry.folder):  # otherwise it was pruned just now, and can be built again
+                elif not isinstance(error, snapshots.Changed):  # which building it again mends
                     raise BuildError(
                         f"{recipe.title} was built, but cannot be loaded: {error}. If its folder forbids "
                         "running programs, set OPKILN_CACHE_DIR; else run `opkiln cache clear`."

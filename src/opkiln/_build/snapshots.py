@@ -1,0 +1,66 @@
+"""Loads a copy of a library's verified bytes. A process dies of SIGBUS if a file that it has mapped is truncated."""
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import threading
+from pathlib import Path
+
+from opkiln import _machine
+from opkiln._build import folders
+from opkiln._build.cache import Entry
+from opkiln._errors import CannotBuildError
+
+_MOST_IN_MEMORY = 128  # each holds a file descriptor for good
+
+_paths: dict[str, Path] = {}  # by digest. The loader knows a library by its path, even once no file is there
+_locks: dict[int, threading.RLock] = {}  # by process, as a forked child may inherit one that is held
+
+
+class Changed(OSError):
+    """The library has been damaged or removed since it was found."""
+
+
+def _verified(entry: Entry) -> bytes:
+    try:
+        data = entry.library.read_bytes()
+    except OSError as error:
+        raise Changed(str(error)) from None
+    if hashlib.sha256(data).hexdigest() != entry.manifest["library_digest"]:
+        raise Changed(f"{entry.library} does not match its digest")
+    return data
+
+
+def _load_copy(entry: Entry, data: bytes, mode: int) -> Path:
+    """From memory, where debuggers can still read it; else from a file that is removed at once."""
+    if len(_paths) < _MOST_IN_MEMORY:
+        with contextlib.suppress(OSError), _machine.memory_file(str(entry.library), data) as path:
+            ctypes.CDLL(str(path), mode)
+            return path
+    with folders.private_folder() as folder:
+        (path := folder / entry.library.name).write_bytes(data)
+        ctypes.CDLL(str(path), mode)
+        return path
+
+
+def _load(entry: Entry, mode: int) -> Path:
+    data = _verified(entry)
+    if b"$ORIGIN" not in data and b"${ORIGIN}" not in data:  # such a library finds others by its own place
+        with contextlib.suppress(OSError, CannotBuildError):
+            return _load_copy(entry, data, mode)
+    try:
+        ctypes.CDLL(str(entry.library), mode)
+    except OSError:
+        _verified(entry)
+        raise
+    return entry.library
+
+
+def load(entry: Entry, mode: int = ctypes.DEFAULT_MODE) -> ctypes.CDLL:
+    """Raises Changed, or the OSError with which the system's loader refuses the library."""
+    digest = entry.manifest["library_digest"]
+    with _locks.setdefault(os.getpid(), threading.RLock()):
+        if digest not in _paths:
+            _paths[digest] = _load(entry, mode)
+    return ctypes.CDLL(str(_paths[digest]), mode)

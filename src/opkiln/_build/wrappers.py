@@ -1,0 +1,46 @@
+"""The programs behind a compiler's command, so that one which is replaced behind an unchanged wrapper is noticed."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from opkiln import _settings
+
+_LONGEST_SCRIPT = 1 << 16
+_GCC_DRIVER = r"^COLLECT_GCC=(.+)$"
+_CLANG_FOLDER = r"^InstalledDir: (/.*)$"
+_NAMED_IN_SCRIPT = r"""(?:'(/[^'\n]+)'|"(/[^"\n]+)"|(?<![^\s=])(/[^\s;'"]+)|\bexec[ \t]+([\w.+-]+)(?!\S))"""
+
+
+def _named_by(program: str) -> list[str]:
+    try:
+        with Path(program).open("rb") as file:
+            text = os.fsdecode(file.read(_LONGEST_SCRIPT)) if file.read(2) == b"#!" else ""
+    except OSError:
+        return []
+    return ["".join(groups) for groups in re.findall(_NAMED_IN_SCRIPT, text.partition("\n")[2])]
+
+
+def located(names: Iterable[str], beside: Path) -> list[str]:
+    """Every program of those names. A wrapper such as ccache's link passes over the first on PATH."""
+    places = [each for each in _settings.tool_path(beside).split(os.pathsep) if each.startswith(os.sep)]
+    paths = (each for name in names for each in ([name] if os.sep in name else (f"{p}/{name}" for p in places)))
+    return [each for each in paths if each.startswith(os.sep) and "\0" not in each and shutil.which(each)]
+
+
+def behind(programs: list[Path], banner: str) -> list[str]:
+    """Names and paths: what the compiler's `-v` banner calls its driver, and what wrapper scripts mention."""
+    drivers = re.findall(_GCC_DRIVER, banner, re.MULTILINE)
+    drivers += [f"{folder}/clang" for folder in re.findall(_CLANG_FOLDER, banner, re.MULTILINE)]
+    own, beside = list(map(str, programs)), programs[0].parent
+    names = [each for each in drivers if each not in own]
+    if any(Path(each).name == programs[0].name for each in names):  # a link to ccache, which searches PATH
+        names.append(programs[0].name)
+    files = own + located(names, beside)
+    for file in files:  # which grows
+        new = [name for name in _named_by(file) if name not in names + own and located([name], beside)]
+        names += new
+        files += located(new, beside)
+    return list(dict.fromkeys(names))
