@@ -11,6 +11,8 @@ from typing import NamedTuple
 from opkiln import SettingError
 from opkiln.backend import setting
 
+from ._installed import is_file, named_path
+
 SYSTEM_ROOT = Path("/")
 _FAST_MATH = re.compile(r"fast.math|-Ofast|ftz=true|prec.(div|sqrt)=false")
 
@@ -41,7 +43,7 @@ class Places(NamedTuple):
 
 
 def numbers(text: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", text)))
+    return tuple(map(int, re.findall(r"[0-9]{1,9}", text)))
 
 
 def dotted(version: Sequence[int]) -> str:
@@ -62,11 +64,15 @@ def installed(places: Places) -> list[Found]:
     program = places.program
     for variable in places.variables:
         if text := setting(variable):
-            if paths := list(_programs(Path(text), places.under_variable, program)):
+            named = named_path(text)
+            if paths := list(_programs(named, places.under_variable, program)):
                 return _distinct(Found(path, f"is named by {variable}", variable) for path in paths)
+            usual = f"{places.under_variable[0]}/{program}"
+            meant = next((above for above in named.parents[:2] if is_file(above / usual)), None)
             raise SettingError(
-                f"{variable}={text!r} has no {places.under_variable[0]}/{program}. "
-                "Mend it, or unset it to let opkiln choose."
+                f"{variable}={text!r} has no {usual}. "
+                + (f"Did you mean {meant}? " if meant else "")
+                + "Mend it, or unset it to let opkiln choose."
             )
     on_path = [Path(folder) for folder in (setting("PATH") or "").split(os.pathsep) if folder]
     environments = [Path(prefix) for prefix in (sys.prefix, setting("CONDA_PREFIX")) if prefix]

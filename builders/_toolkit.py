@@ -1,20 +1,17 @@
 """Finds a toolkit that keeps its compiler in ROOT/bin, as Tecorigin's and Cambricon's both do."""
 
-import os
 import re
 import shutil
-from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
 from opkiln.backend import CannotBuildError, program_output, setting
 
+from ._installed import distribution_version, is_file, named_path
+
 
 def package_version(name: str) -> str:
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return "not installed"
+    return distribution_version(name) or "not installed"
 
 
 class Toolkit(NamedTuple):
@@ -27,12 +24,12 @@ class Toolkit(NamedTuple):
         return root / "bin" / self.compiler
 
     def _holds_compiler(self, root: Path) -> bool:
-        return os.access(self._program(root), os.F_OK)  # False, not an error, in a folder that may not be read
+        return is_file(self._program(root))
 
     def locate(self) -> tuple[Path, Path]:
         """The root and the compiler. A variable that is set is never passed over."""
         if named := setting(self.variable):
-            root = Path(os.path.expanduser(named)).absolute()  # noqa: PTH111 (pathlib's raises without a home)
+            root = named_path(named)
             if self._holds_compiler(root):
                 return root, self._program(root)
             meant = next(filter(self._holds_compiler, root.parents[:2]), None)
@@ -58,6 +55,6 @@ class Toolkit(NamedTuple):
             return "not found"
         text = program_output([str(program), "--version"]) or ""
         # Both may also print the version of the clang that they are made from.
-        number = r"(\d+(?:\.\d+)+)"
+        number = r"([0-9]{1,9}(?:\.[0-9]{1,9})+)"
         found = re.search(rf"{self.compiler}\b[^\d\n]*{number}", text, re.I) or re.search(number, text)
         return found[1] if found else "of unknown version"

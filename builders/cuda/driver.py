@@ -6,6 +6,8 @@ import re
 from functools import cache
 from pathlib import Path
 
+from .._installed import text_of
+
 SYSTEM_ROOT = Path("/")
 
 
@@ -28,9 +30,7 @@ def cuda_version() -> tuple[int, int] | None:
 
 
 def description() -> str:
-    parts = []
-    with contextlib.suppress(OSError, ValueError):
-        parts += re.findall(r"\s(\d+\.[\d.]+)\s", (SYSTEM_ROOT / "proc/driver/nvidia/version").read_text())[:1]
+    parts = re.findall(r"\s([0-9]{1,9}\.[0-9.]{1,20})\s", text_of(SYSTEM_ROOT / "proc/driver/nvidia/version"))[:1]
     if version := cuda_version():
         parts.append("for CUDA {}.{}".format(*version))
     return ", ".join(parts) or "none"

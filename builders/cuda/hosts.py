@@ -12,6 +12,7 @@ from opkiln import SettingError
 from opkiln.backend import program_output, setting
 
 from .. import _gpu_compilers
+from .._installed import is_file
 
 _OLDEST = 7  # of gcc and of clang, for C++17
 _NEWEST_TRIED = 30
@@ -41,8 +42,8 @@ class Range(NamedTuple):
     @classmethod
     def of(cls, host_config: str) -> "Range":
         """From the messages in a toolkit's crt/host_config.h."""
-        gcc = re.search(r"gcc versions later than (\d+)", host_config)
-        clang = re.search(r"clang version must be less than (\d+)", host_config)
+        gcc = re.search(r"gcc versions later than (\d{1,9})", host_config)
+        clang = re.search(r"clang version must be less than (\d{1,9})", host_config)
         return cls(({"gcc": int(gcc[1])} if gcc else {}) | ({"clang": int(clang[1]) - 1} if clang else {}))
 
     def accepts(self, host: Host) -> bool:
@@ -60,7 +61,7 @@ def _identified(words: list[str], variable: str | None = None) -> Host | None:
     path = str(Path(path).absolute())
     macros = program_output([path, *words[1:], "-dM", "-E", "-x", "c++", os.devnull]) or ""
     for family, macro in (("icx", "__INTEL_LLVM_COMPILER"), ("clang", "__clang_major__"), ("gcc", "__GNUC__")):
-        if found := re.search(rf"#define {macro} (\d+)", macros):
+        if found := re.search(rf"#define {macro} (\d{{1,9}})", macros):
             # Intel's passes for clang, but nvcc refuses it.
             return Host(path, words[1:], family, 0 if family == "icx" else int(found[1]), variable)
     return None
@@ -71,11 +72,11 @@ def _named(variable: str) -> Host | None:
     if text is None:
         return None
     try:
-        words = [text] if Path(text).exists() else shlex.split(text)
-    except (ValueError, OSError):
+        words = [text] if os.access(text, os.F_OK) else shlex.split(text)
+    except ValueError:
         words = [text]
-    if Path(words[0]).is_dir():  # as nvcc allows
-        words = [str(Path(words[0], "g++"))]
+    if words[0] and is_file(within := Path(words[0], "g++")):  # nvcc allows a folder
+        words = [str(within)]
     if Path(words[0]).name in _LAUNCHERS and words[1:]:  # nvcc takes one word
         words = words[1:]
     if host := _identified(words, variable):

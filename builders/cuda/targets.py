@@ -32,7 +32,7 @@ _NAMES = {  # what torch means by each, and for the last three what CMake and nv
     "all": "7.5 8.0 8.6 8.7 8.9 9.0 10.0 10.3 11.0 12.0 12.1+PTX",
     "all-major": "7.5 8.0 9.0 10.0 11.0 12.0+PTX",
 }
-_ENTRY = re.compile(r"(sm_?|compute_?)?([1-9]\d?)\.?(\d)([af]?)(\+ptx|-real|-virtual)?")
+_ENTRY = re.compile(r"(sm_?|compute_?)?([1-9]\d?)\.?(\d)([af]?)(\+ptx|-real|-virtual)?", re.ASCII)
 _ADVICE = "Write a list such as '8.0 9.0+PTX', 'sm_80,sm_90a' or 'Ampere'."
 
 

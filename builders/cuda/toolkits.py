@@ -8,6 +8,7 @@ from typing import NamedTuple
 from opkiln.backend import program_output
 
 from .._gpu_compilers import Found, Places, dotted, followed, numbers
+from .._installed import is_file, is_folder, text_of
 from .hosts import Range, hosts
 
 PLACES = Places(
@@ -44,7 +45,7 @@ class Toolkit(NamedTuple):
     def parts(self) -> list[Path]:
         """The files that decide what a build gives. pip upgrades some of them apart from the others."""
         programs = (self.folder / name for name in ("nvcc", "ptxas", "../nvvm/bin/cicc"))
-        return [self.runtime, *filter(Path.is_file, programs)]
+        return [self.runtime, *filter(is_file, programs)]
 
 
 def _own_settings(nvcc: Path) -> str:
@@ -59,8 +60,8 @@ def _own_settings(nvcc: Path) -> str:
 def _runtime(folders: list[Path]) -> Path:
     # The static one is best: a library then loads on a machine with no toolkit, and beside any torch.
     for pattern in ("libcudart_static.a", "libcudart.so", "libcudart.so.*"):
-        for folder in folders:
-            for file in sorted(filter(Path.is_file, folder.glob(pattern))):
+        for folder in filter(is_folder, folders):
+            for file in sorted(filter(is_file, folder.glob(pattern))):
                 return file
     raise Unsuitable("has no libcudart in lib, lib64 or targets/")
 
@@ -68,16 +69,16 @@ def _runtime(folders: list[Path]) -> Path:
 def inspected(found: Found) -> Toolkit:
     command = followed(found.path)
     listing = _own_settings(command)
-    here = re.search(r"_HERE_=(/.*)", listing)
-    folder = Path(here[1]).resolve() if here and Path(here[1], "nvcc").is_file() else command.parent
+    here = re.search(r"_HERE_=(/[^\r\n]*)", listing)
+    folder = Path(here[1]).resolve() if here and is_file(Path(here[1], "nvcc")) else command.parent
     # Answers are remembered for each file, so they are asked of the real one, which a wrapper can outlive.
-    release = re.search(r"release \d+\.\d+, V([\d.]+)", program_output([str(folder / "nvcc"), "--version"]) or "")
+    release = re.search(r"release \d+\.\d+, V([0-9][0-9.]*)", program_output([str(folder / "nvcc"), "--version"]) or "")
     if not release:
         raise Unsuitable("does not answer as nvcc")
     version = numbers(release[1])
     if version < _OLDEST:
         raise Unsuitable(f"is nvcc {dotted(version)}, and {dotted(_OLDEST)} or later is needed")
-    known = re.findall(r"sm_(\d+)", program_output([str(folder / "nvcc"), "--list-gpu-code"]) or "")
+    known = re.findall(r"sm_(\d{1,9})", program_output([str(folder / "nvcc"), "--list-gpu-code"]) or "")
 
     root = folder.parent
     machine = os.uname().machine
@@ -85,8 +86,6 @@ def inspected(found: Found) -> Toolkit:
     libraries = [top / name for top in tops for name in ("lib64", "lib")]
     libraries += map(Path, re.findall(r'"-L([^"]+)"', listing) + re.findall(r"\s-L(\S+)", listing))
     includes = [*(top / "include" for top in tops), *map(Path, re.findall(r'"-I([^"]+)"', listing))]
-    configs = filter(
-        Path.is_file, (each / "crt/host_config.h" for each in [*includes, command.parent.parent / "include"])
-    )
-    host_range = Range.of(next((config.read_text(errors="replace") for config in configs), ""))
+    configs = (text_of(each / "crt/host_config.h") for each in [*includes, command.parent.parent / "include"])
+    host_range = Range.of(next(filter(None, configs), ""))
     return Toolkit(found, command, folder, version, frozenset(map(int, known)), host_range, _runtime(libraries))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from opkiln.backend import CannotBuildError, Toolchain, program_output, setting
 
+from .._installed import is_file, named_path, text_of
 from .chips import Architecture
 
 USUAL_ROOTS = (
@@ -27,6 +28,7 @@ _COMPILER_FOLDERS = (
     "tools/bisheng_compiler/bin",
 )
 _VERSION_FILES = (f"{_HOST}/ascend_toolkit_install.info", "compiler/version.info")
+_VERSION_LINE = re.compile(r"""^[ \t]*version[ \t]*=[ \t]*["']?([\w.+-]{1,60})""", re.I | re.M | re.ASCII)
 _FLAGS = ("-O2", "-std=c++17", "-fPIC", "-shared", "-DASCENDC_DUMP=0")
 _OLDER_BACKEND_FLAGS = (
     "-cce-aicore-stack-size=0x8000",
@@ -55,27 +57,10 @@ extern "C" void trial(aclrtStream stream, uint8_t *data) { trial_kernel<<<1, nul
 """
 
 
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # a toolkit that root installed for itself
-        return False
-
-
-def _expanded(text: str) -> Path:
-    try:
-        return Path(text).expanduser().absolute()
-    except RuntimeError:  # no home
-        return Path(text)
-
-
 def version_in(file: Path) -> str | None:
     """From one of Huawei's files of `name=value` lines."""
-    try:
-        found = re.search(r"^version=(\S+)", file.read_text(encoding="utf-8", errors="replace"), re.I | re.M)
-    except OSError:
-        return None
-    return found[1].strip('"') if found else None
+    found = _VERSION_LINE.search(text_of(file))
+    return found[1] if found else None
 
 
 def version(root: Path) -> str | None:
@@ -85,7 +70,7 @@ def version(root: Path) -> str | None:
 def _compilers(root: Path) -> list[Path]:
     """Each once: most of these folders are links to one of the others."""
     found: dict[Path, Path] = {}
-    for program in filter(_is_file, (root / folder / "bisheng" for folder in _COMPILER_FOLDERS)):
+    for program in filter(is_file, (root / folder / "bisheng" for folder in _COMPILER_FOLDERS)):
         found.setdefault(program.resolve(), program)
     return list(found.values())
 
@@ -93,8 +78,8 @@ def _compilers(root: Path) -> list[Path]:
 def root() -> Path | None:
     """ASCEND_HOME_PATH, right or wrong; else the first usual place with a compiler, or failing that, a version."""
     if named := setting("ASCEND_HOME_PATH"):
-        return _expanded(named)
-    places = [_expanded(each) for each in USUAL_ROOTS]
+        return named_path(named)
+    places = [named_path(each) for each in USUAL_ROOTS]
     if on_path := shutil.which("bisheng"):
         places += [above for above in Path(on_path).resolve().parents if version(above)]
     return next(filter(_compilers, places), None) or next(filter(version, places), None)

@@ -2,25 +2,16 @@
 
 import os
 import re
-from functools import cache
-from importlib import metadata
 from pathlib import Path
 
 from opkiln.backend import setting
 
+from .._installed import distribution_version
 from . import cann
 
 DRIVER_VERSION_FILE = "/usr/local/Ascend/driver/version.info"
 # From torch_npu's table of releases: the oldest CANN that each series, or any later one, came out for.
 _OLDEST_CANN = {(2, 9): (8, 5), (2, 7): (8, 3), (2, 6): (8, 2), (2, 5): (8, 1), (2, 2): (8, 0)}
-
-
-@cache
-def package_version(name: str) -> str | None:
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def _series(version: str | None) -> tuple[int, int] | None:
@@ -30,7 +21,7 @@ def _series(version: str | None) -> tuple[int, int] | None:
 
 def _mismatches(toolkit: str | None, torch_npu: str) -> list[str]:
     found: list[str] = []
-    series, torch = _series(torch_npu), package_version("torch")
+    series, torch = _series(torch_npu), distribution_version("torch")
     if series is None:
         return found
     if _series(torch) != series:
@@ -55,7 +46,7 @@ def _libraries_are_on_the_path() -> bool:
 
 
 def versions() -> dict[str, str]:
-    root, torch_npu = cann.root(), package_version("torch_npu")
+    root, torch_npu = cann.root(), distribution_version("torch_npu")
     toolkit = cann.version(root) if root else None
     lines = {
         "driver": cann.version_in(Path(DRIVER_VERSION_FILE)) or "not found",

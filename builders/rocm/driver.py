@@ -1,10 +1,13 @@
 """What AMD's kernel driver says of its GPUs, in files that open no device."""
 
 import contextlib
+import re
 from itertools import takewhile
 from pathlib import Path
 
 from opkiln.backend import setting
+
+from .._installed import text_of
 
 SYSTEM_ROOT = Path("/")
 _AMD = 0x1002
@@ -16,8 +19,8 @@ def architectures() -> list[str | None]:
         return []
     found = []
     for file in sorted(SYSTEM_ROOT.glob("sys/class/kfd/kfd/topology/nodes/*/properties")):
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            node = {name: int(value) for name, value in map(str.split, file.read_text().splitlines())}
+        node = {name: int(value) for name, value in re.findall(r"^(\w+) (\d{1,20})$", text_of(file), re.MULTILINE)}
+        with contextlib.suppress(OSError, KeyError):
             # A container sees all of the machine's topology, but only its own GPUs' nodes.
             is_here = (SYSTEM_ROOT / f"dev/dri/renderD{node['drm_render_minor']}").exists()
             if node["simd_count"] and node["vendor_id"] == _AMD and is_here:
@@ -40,6 +43,6 @@ def left_visible(count: int) -> int:
 
 
 def description() -> str:
-    with contextlib.suppress(OSError):
-        return "amdgpu " + (SYSTEM_ROOT / "sys/module/amdgpu/version").read_text().strip()
+    if version := re.match(r"[!-~]{1,40}", text_of(SYSTEM_ROOT / "sys/module/amdgpu/version")):
+        return f"amdgpu {version[0]}"
     return "the kernel's own amdgpu" if (SYSTEM_ROOT / "dev/kfd").exists() else "none"

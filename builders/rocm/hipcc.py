@@ -8,6 +8,7 @@ from opkiln.backend import Toolchain, program_output
 
 from .._gpu_compilers import Found, Places, dotted, followed, installed, numbers, users_flags
 from .._gpus import torch_built_with
+from .._installed import is_file
 
 PLACES = Places(
     "hipcc",
@@ -24,8 +25,8 @@ def _toolchain(found: Found, banner: str, version: tuple[int, ...], target: str,
     hipcc = followed(found.path)
     # Every command names the targets, or hipcc would ask the machine for its own.
     offload = [f"--offload-arch={entry}" for entry in target.split(",")]
-    clang = re.search(r"clang version (\d\S*)", banner)
-    folder = re.search(r"InstalledDir: (.+)", banner)
+    clang = re.search(r"clang version ([0-9]\S*)", banner)
+    folder = re.search(r"InstalledDir: ([^\r\n]+)", banner)
     behind = [Path(folder[1], name) for name in ("clang", f"clang-{numbers(clang[1])[0]}")] if folder and clang else []
     runtimes = [file for name in ("lib", "lib64") for file in hipcc.parent.parent.glob(f"{name}/libamdhip64.so*")]
     return Toolchain(
@@ -34,7 +35,7 @@ def _toolchain(found: Found, banner: str, version: tuple[int, ...], target: str,
         [str(hipcc), "-shared", *offload, "-Wl,--as-needed"],
         [f"-Wl,-rpath,{file.parent}" for file in runtimes[:1]],
         _PLATFORM | users_flags("HIPCC_COMPILE_FLAGS_APPEND"),
-        [str(file) for file in behind if file.is_file()][:1],
+        [str(file) for file in behind if is_file(file)][:1],
         why=why,
     )
 
@@ -45,7 +46,7 @@ def toolchains(target: str) -> Iterator[Toolchain | str]:
     suitable = []
     for found in installed(PLACES):
         banner = program_output([str(followed(found.path)), "--version", "--offload-arch=gfx90a"], _PLATFORM) or ""
-        release = re.search(r"HIP version: (\d+\.\d+)", banner)
+        release = re.search(r"HIP version: ([0-9]+\.[0-9]+)", banner)
         if not release:
             yield found.refusal("does not answer as hipcc")
         elif needed and numbers(release[1])[0] != needed[0]:

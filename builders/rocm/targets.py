@@ -6,7 +6,7 @@ from opkiln import SettingError, UnknownNameError
 from opkiln.backend import setting
 
 _VARIABLE = "PYTORCH_ROCM_ARCH"
-_ENTRY = re.compile(r"(gfx(?:(9|1\d)\d[\da-f]|(9|1\d)(?:-\d)?-generic))((?::(?:sramecc|xnack)[+-])*)")
+_ENTRY = re.compile(r"(gfx(?:(9|1\d)\d[\da-f]|(9|1\d)(?:-\d)?-generic))((?::(?:sramecc|xnack)[+-])*)", re.ASCII)
 _GENERIC = {  # the chips that each runs on
     "gfx9-generic": "gfx90[02469c]",
     "gfx9-4-generic": "gfx9(42|50)",

@@ -1,7 +1,8 @@
 """What the kernel says of Intel's GPUs, in files that open no device."""
 
-import contextlib
 from pathlib import Path
+
+from .._installed import text_of
 
 SYSTEM_ROOT = Path("/")
 _INTEL = "0x8086"
@@ -13,7 +14,6 @@ def gpu_count() -> int:
     addresses = []
     for node in SYSTEM_ROOT.glob("dev/dri/renderD*"):
         device = SYSTEM_ROOT / "sys/class/drm" / node.name / "device"
-        with contextlib.suppress(OSError):
-            if (device / "vendor").read_text().strip() == _INTEL:
-                addresses.append(device.resolve().name)
+        if text_of(device / "vendor").strip() == _INTEL:
+            addresses.append(device.resolve().name)
     return sum(address != _INTEGRATED for address in addresses) or len(addresses)

@@ -191,13 +191,13 @@ def test_version_files(tmp_path, home):
 )
 def test_versions_that_disagree(home, monkeypatch, toolkit, torch, torch_npu, mismatch):
     install_version(home, toolkit)
-    monkeypatch.setattr(installation, "package_version", {"torch": torch, "torch_npu": torch_npu}.get)
+    monkeypatch.setattr(installation, "distribution_version", {"torch": torch, "torch_npu": torch_npu}.get)
     lines = NPUOpBuilder.versions()
     assert mismatch in lines["mismatch"] if mismatch else "mismatch" not in lines
 
 
 def test_an_unsourced_environment_is_noticed(home, monkeypatch):
-    monkeypatch.setattr(installation, "package_version", lambda name: "2.13.0")
+    monkeypatch.setattr(installation, "distribution_version", lambda name: "2.13.0")
     monkeypatch.setenv("LD_LIBRARY_PATH", str(home / "lib64"))
     assert "source set_env.sh" in NPUOpBuilder.versions()["warning"]
     write(home / "lib64/libhccl.so", "")

@@ -281,3 +281,18 @@ def test_a_launch_enters_the_device_and_reads_its_stream_afresh(monkeypatch):
     with CUDAOpBuilder.on_device(3):
         events += [CUDAOpBuilder.stream(3), CUDAOpBuilder.stream(3)]
     assert events == [3, 21, 24, 0]
+
+
+def test_odd_folders_and_a_banner_that_is_not_utf8(machine):
+    nvcc = machine.toolkit("home/工具 $HOME 'a:b'/cuda", "12.8")
+    nvcc.write_bytes(nvcc.read_bytes().replace(b"Cuda compilation tools", "编译工具".encode("gbk")))
+    for variable in ("CUDAHOSTCXX", "CUDA_HOME"):
+        machine.set(**{"CUDA_HOME": nvcc.parents[1], variable: "x" * 5000})
+        with pytest.raises(opkiln.SettingError, match=f"{variable}="):
+            builder().build()
+    for slip in (nvcc, nvcc.parent):
+        machine.set(CUDA_HOME=slip)
+        assert f"Did you mean {nvcc.parents[1]}?" in builder().reason
+    machine.set(HOME=machine.root / "home", CUDA_HOME="~/工具 $HOME 'a:b'/cuda", CUDAHOSTCXX="", LC_ALL="C")
+    assert builder().build().read_text() == "made\n"
+    assert (chosen().name, chosen().compiler[0]) == ("nvcc 12.8.1 with gcc 12", str(nvcc))
