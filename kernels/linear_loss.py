@@ -1,10 +1,12 @@
 """A linear layer and its cross-entropy, a few rows at a time, so that all the logits never exist at once."""
 
+import math
 from typing import Any
 
 import opkiln
 
 from .losses import Reduction, check_smoothing, cross_entropy_rows
+from .tensors import dtype_name, is_torch
 
 _CHUNK_LOGITS = 1 << 24
 _FEWEST_CHUNK_ROWS = 64  # below this, the matrix products lose their speed
@@ -16,11 +18,11 @@ def _check(hidden: Any, weight: Any, target: Any, bias: Any, reduction: str, chu
 
     tensors = {"hidden": hidden, "weight": weight, "target": target} | ({} if bias is None else {"bias": bias})
     for name, tensor in tensors.items():
-        if not hasattr(tensor, "shape") or hasattr(tensor, "requires_grad") != hasattr(hidden, "requires_grad"):
+        if not hasattr(tensor, "shape") or is_torch(tensor) != is_torch(hidden):
             refuse(f"{name!r} must be a tensor of the same framework as the others")
-        if getattr(tensor, "device", "cpu") != getattr(hidden, "device", "cpu"):
+        if is_torch(tensor) and tensor.device != hidden.device:
             refuse(f"{name!r} is on {tensor.device}, but 'hidden' is on {hidden.device}")
-        if ("float" in str(tensor.dtype)) == (name == "target"):
+        if ("float" in dtype_name(tensor.dtype)) == (name == "target"):
             refuse(
                 f"{name!r} has dtype {tensor.dtype}, but needs {'an integer' if name == 'target' else 'a floating'} one"
             )
@@ -43,20 +45,35 @@ def _chunk_rows(rows: int, classes: int) -> int:
     return max(1, -(-rows // chunks))
 
 
-def _with_numpy(hidden: Any, weight: Any, target: Any, bias: Any, options: Any, reduction: str, rows: int) -> Any:
-    import numpy as np
+def _with_any_framework(
+    hidden: Any, weight: Any, target: Any, bias: Any, options: tuple[int, float], reduction: str, rows: int
+) -> Any:
+    """The backward pass computes each chunk's logits again."""
+    adapter = opkiln.adapter.adapter_for(hidden, "linear_cross_entropy: 'hidden'")
+    for name, tensor in (("weight", weight), ("target", target), ("bias", bias)):
+        if tensor is not None and not adapter.owns(tensor):
+            raise opkiln.ArgumentError(
+                f"linear_cross_entropy: {name!r} must be a {adapter.tensor_name}, like 'hidden'."
+            )
 
-    pieces = []
-    for first in range(0, max(len(hidden), 1), rows):
-        logits = hidden[first : first + rows] @ weight.T
-        logits = logits if bias is None else logits + bias
-        pieces.append(cross_entropy_rows(logits, target[first : first + rows], *options, "none", logits.itemsize < 4))
-    losses = np.concatenate(pieces)
+    def losses(hidden: Any, target: Any, weight: Any, *bias: Any) -> Any:
+        logits = hidden @ weight.T + bias[0] if bias else hidden @ weight.T
+        return cross_entropy_rows(logits, target, *options, "none", dtype_name(logits.dtype).endswith("16"))
+
+    shared = (weight,) if bias is None else (weight, bias)
+    chunks = [slice(first, first + rows) for first in range(0, max(hidden.shape[0], 1), rows)]
+    ops = adapter.plain_ops(adapter.device(hidden))
+    loss = ops.concatenate([adapter.recomputed(losses, hidden[each], target[each], *shared) for each in chunks])
     if reduction == "none":
-        return losses
-    with np.errstate(invalid="ignore"):
-        count = (target.astype(np.int64) != options[0]).sum() if reduction == "mean" else 1
-        return np.asarray(losses.sum(dtype=np.float64) / count, losses.dtype)
+        return loss
+    dtype = dtype_name(loss.dtype)
+    total = ops.reduce("sum", loss, (0,), 0)
+    if reduction == "mean":
+        count = ops.reduce("sum", ops.astype(ops.astype(target, "int64") != options[0], dtype), (0,), 0)
+        # With every row ignored, the loss is NaN and the gradients are zero.
+        one, nan = ops.scalar(1, dtype), ops.scalar(float("nan"), dtype)
+        total = ops.apply("where", count > 0, total / ops.apply("maximum", count, one), nan)
+    return total.reshape(())
 
 
 @opkiln.composite(cross_entropy_rows)
@@ -77,14 +94,14 @@ def linear_cross_entropy(
     """
     _check(hidden, weight, target, bias, reduction, chunk_size)
     check_smoothing("linear_cross_entropy", label_smoothing)
-    labels = target.reshape(-1)
-    flat = hidden.reshape(labels.shape[0], hidden.shape[-1])
+    labels = target.reshape((math.prod(target.shape),))
+    flat = hidden.reshape((labels.shape[0], hidden.shape[-1]))
     rows = chunk_size or _chunk_rows(flat.shape[0], weight.shape[0])
     options = (ignore_index, label_smoothing)
-    if hasattr(hidden, "requires_grad"):
+    if is_torch(hidden):
         from .linear_loss_torch import chunked_loss
 
         loss = chunked_loss(flat, weight, labels, bias, options, reduction, rows)
     else:
-        loss = _with_numpy(flat, weight, labels, bias, options, reduction, rows)
-    return loss.reshape(target.shape) if reduction == "none" else loss
+        loss = _with_any_framework(flat, weight, labels, bias, options, reduction, rows)
+    return loss.reshape(tuple(target.shape)) if reduction == "none" else loss

@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import opkiln
 
-from .losses import cross_entropy_rows, is_autocast
+from .losses import cross_entropy_rows
+from .tensors import is_autocast
 
 Gradients = list[Tensor | None]  # of hidden, weight and bias
 

@@ -1,10 +1,11 @@
 """Cross-entropy over the last axis."""
 
-import sys
 from typing import Any, Literal
 
 import opkiln
 from opkiln import lang as kl
+
+from .tensors import is_autocast
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -39,13 +40,6 @@ def cross_entropy_rows(
 def check_smoothing(name: str, label_smoothing: Any) -> None:
     if isinstance(label_smoothing, (int, float)) and not 0 <= label_smoothing <= 1:
         raise opkiln.ArgumentError(f"{name}: 'label_smoothing' must be from 0 to 1, not {label_smoothing}.")
-
-
-def is_autocast(tensor: Any) -> bool:
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(tensor, torch.Tensor) or tensor.is_meta:
-        return False
-    return bool(torch.is_autocast_enabled(tensor.device.type))
 
 
 @opkiln.composite(cross_entropy_rows)

@@ -5,6 +5,8 @@ from typing import Any, Literal
 import opkiln
 from opkiln import lang as kl
 
+from .tensors import dtype_name
+
 Bits = Literal[8, 4]
 
 
@@ -72,8 +74,8 @@ def quantize(x: Any, *, bits: Bits = 8, group_size: int | None = None, symmetric
     if bits == 4 and size % 2:
         raise opkiln.ArgumentError(f"quantize: with 4 bits, 'group_size' must be even, not {size}.")
     x = x.detach() if hasattr(x, "detach") else x
-    q, scale, offset = quantize_rows(x.reshape(*rows, width // size, size), bits, symmetric)
-    return q.reshape(*rows, width * bits // 8), scale, offset
+    q, scale, offset = quantize_rows(x.reshape((*rows, width // size, size)), bits, symmetric)
+    return q.reshape((*rows, width * bits // 8)), scale, offset
 
 
 @opkiln.composite(dequantize_rows)
@@ -86,8 +88,7 @@ def dequantize(q: Any, scale: Any, offset: Any = None, *, bits: Bits = 8, dtype:
             f"dequantize: 'scale' has shape {tuple(scale.shape)}, but needs one value for each equal group "
             f"in each row of 'q', whose shape is {tuple(q.shape)}."
         )
-    if str(q.dtype).removeprefix("torch.") != "int8":
+    if dtype_name(q.dtype) != "int8":
         raise opkiln.ArgumentError(f"dequantize: 'q' has dtype {q.dtype}, but needs int8, as quantize makes.")
-    name = (dtype.__name__ if isinstance(dtype, type) else str(dtype)).removeprefix("torch.")
-    values = dequantize_rows(q.reshape(*rows, groups, width // groups), scale, offset, bits, name)
-    return values.reshape(*rows, width * 8 // bits)
+    values = dequantize_rows(q.reshape((*rows, groups, width // groups)), scale, offset, bits, dtype_name(dtype))
+    return values.reshape((*rows, width * 8 // bits))

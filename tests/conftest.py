@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,7 +20,7 @@ def _isolated_settings(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in _settings.KNOWN:
             patch.delenv(name, raising=False)
-        patch.setenv("OPKILN_CACHE_DIR", str(shared / "opkiln-cache"))
+        patch.setenv("OPKILN_CACHE_DIR", os.environ.get("SHARED_KERNELS") or str(shared / "opkiln-cache"))
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(shared / "inductor-cache"))
         patch.setenv("OPKILN_FALLBACK", "0")
         yield
@@ -27,9 +28,8 @@ def _isolated_settings(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    import torch
-
-    torch.manual_seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
 
 
 @pytest.fixture

@@ -126,7 +126,7 @@ def test_a_bad_argument_is_named_before_anything_is_written(x, decay, message):
         ((X, X), {"decai": 1}, "Did you mean 'decay'"),
         ((X, X, 1), {"x": X}, "'x' is given twice"),
         (([X], [X, X], 1), {}, "'x' has 2 entries, but 'avg' has 1"),
-        (([1.0], X, 1), {}, "'avg' must be a torch tensor or a NumPy array"),
+        (([1.0], X, 1), {}, "'avg' must be a tensor, not a float. There are adapters for: "),
         ((np.broadcast_to(np.float32(0), 3), np.ones(3, "f"), 1), {}, "'avg' .* is a read-only array"),
         ((np.ones(3, "f"), np.ones(3, ">f"), 1), {}, "'x' has another machine's byte order"),
         ((np.ones(3, "f"), np.ma.ones(3, "f"), 1), {}, "'x' is a masked array"),

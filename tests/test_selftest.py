@@ -296,9 +296,8 @@ def first_use(op, builder_class, *args, **kwargs):
     values = dispatcher.bound(args, kwargs)
     adapter = adapter_for(args[0], "x")
     return first_use_failure(
-        op,
         Arguments(op._definition, adapter, values),
-        values,
+        adapter,
         lambda others: dispatcher.plan(adapter, others),
         lambda others: dispatcher.prepare(dispatcher.zipped(others))(),
     )

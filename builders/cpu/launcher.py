@@ -91,5 +91,8 @@ class CPULauncher(Launcher):
             message = state.error.value.decode(errors="replace")
             raise (DataError(message) if status == BAD_DATA else OpkilnError(f"a kernel refused its call: {message}"))
 
+    def own_threads(self) -> tuple[int | None, int]:
+        return self._support("okl_pool_parallel"), thread_count()
+
     def prepare_output(self, address: int, size: int) -> None:
         _machine.prefer_huge_pages(address, size)

@@ -40,13 +40,18 @@ class NPUOpBuilder(DeviceOpBuilder):
         return setting("OPKILN_NPU_TARGET")
 
     @classmethod
+    def identify(cls, chip: str) -> tuple[str, int]:
+        found = chips.reported(chip)
+        return found.architecture.name, found.cores
+
+    @classmethod
     def device_target(cls, index: int) -> str:
-        return chips.reported(cls.device_name(index)).architecture.name
+        return cls.identify(cls.device_name(index))[0]
 
     @classmethod
     def core_count(cls, index: int) -> int:
         cores = getattr(cls.torch_module().get_device_properties(index), "vector_core_num", None)
-        return int(cores or chips.reported(cls.device_name(index)).cores)
+        return int(cores or cls.identify(cls.device_name(index))[1])
 
     @property
     def _architecture(self) -> chips.Architecture:

@@ -58,9 +58,21 @@ _LAZY_NAMES = {
     "SourceBuilder": "_sources.builder",
     "load_sources": "_sources.builder",
 }
-_LAZY_MODULES = ("backend", "builders", "cpp_extension", "deepspeed", "distributed", "nn", "ops", "optim")
+_LAZY_MODULES: tuple[str, ...] = (
+    "adapter",
+    "backend",
+    "builders",
+    "cpp_extension",
+    "deepspeed",
+    "distributed",
+    "nn",
+    "ops",
+    "optim",
+)
+_LAZY_MODULES += ("mindspore", "paddle")
 
 if _TYPE_CHECKING:
+    from opkiln import adapter as adapter
     from opkiln._builder import NotImplementedBuilder, OpBuilder, get_builder
     from opkiln._check import check
     from opkiln._patch import patch

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
-from opkiln import _registry, _settings
+from opkiln import _registry
 from opkiln._build import cache, prebuilt
 from opkiln._build.obtain import look_up, obtain
 from opkiln._build.plan import BuildPlan, Recipe, Wanted, key_of
-from opkiln._errors import ArgumentError, OpkilnError, OpNotImplementedError
+from opkiln._buildable import Buildable
+from opkiln._errors import ArgumentError, OpNotImplementedError
 from opkiln._graph.buffers import ABI_VERSION
 from opkiln._language.definition import Definition, Variant
 from opkiln._op import Op, OpLike
@@ -34,15 +35,14 @@ def _resolved(op: str | OpLike) -> OpLike:
     return op
 
 
-class OpBuilder(ABC):
+class OpBuilder(Buildable):
     """Builds and loads one op for one backend and target. `opkiln.get_builder` picks the subclass."""
 
     backend: str
     device_type: str  # the framework's name for where its tensors live
     evidence: ClassVar[str] = "untested"
-    run_on_hardware: ClassVar[bool] = (
-        False  # until then, kernels are checked at first use, and a failed build falls back
-    )
+    # Until it has, kernels are checked at first use, and a failed build falls back.
+    run_on_hardware: ClassVar[bool] = False
     collective_library: ClassVar[str | None] = None
     visible_devices_variable: ClassVar[str | None] = None
     vendor_ops_first: ClassVar[bool] = False
@@ -61,22 +61,6 @@ class OpBuilder(ABC):
     @property
     def target(self) -> str:
         return self._resolve_target(self._requested_target)
-
-    @property
-    def reason(self) -> str | None:
-        """Why the op cannot be built, and how to mend that; None if it can."""
-        try:
-            self._is_cached()
-        except Exception as error:
-            return str(error) if isinstance(error, OpkilnError) else f"{type(error).__name__}: {error}"
-        return None
-
-    def is_compatible(self, verbose: bool = False) -> bool:
-        """Whether `build` has a cached library to return, or a toolchain that has passed a trial."""
-        reason = self.reason
-        if reason and verbose:
-            _settings.announce(f"{self.name} is not compatible with {self.backend}: {reason}")
-        return reason is None
 
     def render(self) -> dict[str, str]:
         """The source of the standard variants, by file name. Needs no compiler and no device."""
@@ -203,14 +187,17 @@ class OpBuilder(ABC):
         """This builder, or one for a typical target if its own would have to come from a device."""
         return self
 
-    def _for_device(self, device: str) -> OpBuilder:
-        """This builder, or one whose target suits the device."""
+    def _takes_tensors_on(self, device: str) -> bool:
+        return device.partition(":")[0] in (self.device_type, "cpu" if self.emulated else self.backend)
+
+    def _for_device(self, device: str, adapter: Adapter | None = None) -> OpBuilder:
+        """This builder, or one whose target suits the device. Without an adapter, torch is asked about that."""
         return self
 
     def _cannot_express(self) -> str | None:
         return self.lacks()
 
-    def _distrust(self, op: Op, library: Library, arguments: Arguments, values: Sequence[Any]) -> tuple[str, bool]:
+    def _distrust(self, op: Op, library: Library, arguments: Arguments) -> tuple[str, bool]:
         """Why the library's kernel may not be used, if it may not, and whether that will stay so."""
         return "", False
 
@@ -250,7 +237,7 @@ class OpBuilder(ABC):
     @abstractmethod
     def _launcher(self, adapter: Adapter, device: str) -> Launcher: ...
 
-    def _build_support(self, verbose: bool, load: bool) -> None:  # noqa: B027
+    def _build_support(self, verbose: bool, load: bool) -> None:
         """Build whatever else a call will need, so that it never has to compile."""
 
 

@@ -74,7 +74,7 @@ def _compare(arguments: Arguments, values: Sequence[Any], outputs: Sequence[Any]
     errors = []
     for number, (position, output, reference) in enumerate(zip(positions, outputs, references, strict=True)):
         buffer = arguments.buffers[position]
-        actual, expected = adapter.to_numpy(output), adapter.to_numpy(reference)
+        actual, expected = adapter.to_numpy(output), adapter.to_numpy(reference) if adapter.has_float64 else reference
         if buffer.dtype in _FORMATS:
             error = float_error(actual, expected, buffer.dtype, roundings)
         else:

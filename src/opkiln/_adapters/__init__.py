@@ -1,73 +1,74 @@
-"""What opkiln needs from a framework. An adapter is named after the package of its tensor type."""
+"""What opkiln needs from a framework. docs/adapters.md is the guide."""
 
 from __future__ import annotations
 
+import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from opkiln._errors import ArgumentError
+from opkiln._errors import ArgumentError, OpNotImplementedError
 
 if TYPE_CHECKING:
     from opkiln._graph.evaluate import PlainOps
     from opkiln._op import Op
-    from opkiln._runtime.calls import Call
+    from opkiln._runtime.recording import Recording
+    from opkiln._runtime.staging import Shim, Stage
 
 
 class TensorInfo(NamedTuple):
-    dtype: str
+    dtype: str  # as NumPy spells it
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes
-    device: str
+    device: str  # "cpu", or a backend's name and an index, as in "npu:1"
     needs_gradient: bool = False
-    read_only: str | None = None  # why it may not be written
-    plain_only: str | None = None  # why a kernel cannot use its memory
+    read_only: str | None = None  # why it may not be written, as words that follow "but"
+    plain_only: str | None = None  # why a kernel cannot use its memory, as words that follow its name
+    staged: bool = False  # it has no address yet, and its strides are not read: the kernel goes to `Adapter.stage`
+
+
+class Device(ABC):
+    """An accelerator, as one framework sees it."""
+
+    @property
+    @abstractmethod
+    def chip(self) -> str:
+        """A name that its backend knows, such as sm_90 or Ascend910B1."""
+
+    @property
+    def cores(self) -> int | None:
+        """What a launch is spread over. With None, the backend goes by the chip's name."""
+        return None
+
+    @abstractmethod
+    def made_current(self) -> AbstractContextManager[Any]: ...
+
+    @abstractmethod
+    def stream(self) -> int:
+        """The current stream's handle, once the framework's earlier work is on it. Read just before every launch."""
+
+    def is_capturing(self) -> bool:
+        """Whether the current stream is recording a graph."""
+        return False
 
 
 class Adapter(ABC):
+    """Its entry point, in the group `opkiln.adapters`, is named after the package of its tensor type."""
+
     name: str
-    tensor_name: str
-    address: Callable[[Any], int]
+    tensor_name: str  # for messages, as in "torch tensor"
+    address: Callable[[Any], int]  # of a tensor's first element
+    has_float64 = True  # without it, `op.reference` computes in NumPy, and returns its arrays
+
+    # What an adapter must supply.
 
     @abstractmethod
     def owns(self, value: object) -> bool: ...
 
     @abstractmethod
-    def describe(self, tensor: Any, label: str) -> TensorInfo: ...
-
-    def device(self, tensor: Any) -> str:
-        return "cpu"
-
-    @abstractmethod
-    def fingerprint(self, values: Sequence[Any]) -> Hashable:
-        """Equal for calls that can share a plan, and None for one whose plan must not be kept.
-
-        This runs at every call, so it has to be quick. Numbers count by type, not by value.
-        """
-
-    def matcher(self, tensors: list[Any], okl_scan: int | None) -> Callable[[list[Any]], Any]:
-        """Takes other tensors to their addresses if they have the fingerprint of these, and else to None.
-
-        `okl_scan` is the address of that function of templates/scan.c, if it is loaded.
-        """
-        expected = self.fingerprint(tensors)
-        return lambda others: self.addresses(others) if expected and self.fingerprint(others) == expected else None
-
-    def guards(self, tensors: dict[str, Any], constant: Callable[[object], str]) -> list[str] | None:
-        """Python conditions that tensors of these names are like these, and need no gradient.
-
-        `constant` gives a value a name to use in them. With None, calls take no shortcut.
-        """
-        return None
-
-    def addresses(self, tensors: Sequence[Any]) -> list[int]:
-        return [*map(self.address, tensors)]
-
-    def check_memory(self, tensor: Any, label: str) -> None:  # noqa: B027
-        """Raise if the tensor's memory is gone."""
-
-    def mark_written(self, tensors: Sequence[Any]) -> None:  # noqa: B027
-        """Tell the framework about a write that it cannot see."""
+    def describe(self, tensor: Any, label: str) -> TensorInfo:
+        """Raises ArgumentError, naming `label`, for a tensor that no op can take."""
 
     @abstractmethod
     def allocator(self, sizes: tuple[int, ...], dtype: str, device: str) -> Callable[[], Any]:
@@ -77,10 +78,6 @@ class Adapter(ABC):
     def plain_ops(self, device: str) -> PlainOps: ...
 
     @abstractmethod
-    def copy(self, tensor: Any) -> Any:
-        """A copy that needs no gradient, with its axes in the same memory order."""
-
-    @abstractmethod
     def to_numpy(self, tensor: Any) -> Any:
         """The values, with floats as float64."""
 
@@ -88,16 +85,94 @@ class Adapter(ABC):
     def from_numpy(self, values: Any, dtype: str, device: str) -> Any:
         """A new contiguous tensor. Floats are rounded on the host."""
 
-    @abstractmethod
-    def view(self, flat: Any, sizes: Sequence[int], strides: Sequence[int], offset: int) -> Any:
-        """A view of a contiguous tensor with one axis. `strides` and `offset` count elements."""
+    # For gradients.
 
-    def differentiable(self, call: Call) -> Callable[[Sequence[Any]], Any]:
-        """Like `call.run`, and recorded by the framework's autograd."""
-        raise NotImplementedError(f"{self.name} has no gradients")
+    def record(self, recording: Recording, tensors: Sequence[Any], scalars: Sequence[Any]) -> Sequence[Any]:
+        """The results of `recording.forward`, tied to `recording.backward` by the framework's autograd."""
+        raise ArgumentError(f"a {self.tensor_name} needs a gradient, but the {self.name} adapter records none.")
 
-    def detour(self, op: Op, values: Sequence[Any], pinned: bool) -> Callable[[], Any] | None:
-        """Another way to make this call, if the framework is tracing it rather than running it."""
+    def recomputed(self, function: Callable[..., Any], *tensors: Any) -> Any:
+        """`function(*tensors)`, keeping for the backward pass only those tensors if the framework can."""
+        return function(*tensors)
+
+    def mark_written(self, tensors: Sequence[Any]) -> None:  # noqa: B027
+        """Tell the framework about a write that it cannot see."""
+
+    # For accelerators.
+
+    def open_device(self, device: str) -> Device:
+        """Raises OpNotImplementedError if kernels cannot be put on its stream. Ops then fall back."""
+        raise OpNotImplementedError(f"the {self.name} adapter cannot launch kernels on {device}.")
+
+    # For tensors that are `staged`.
+
+    def shim(self) -> Shim:
+        """The entry point through which the framework's compiled code calls kernels."""
+        raise OpNotImplementedError(f"the {self.name} adapter has no shim for traced calls.")
+
+    def stage(self, stage: Stage) -> Sequence[Any]:
+        """Add a call of the shim to the framework's graph, and return its outputs."""
+        raise NotImplementedError
+
+    # What has a default that is right, but slower or less strict.
+
+    def device(self, tensor: Any) -> str:
+        return self.describe(tensor, "a tensor").device
+
+    def fingerprint(self, values: Sequence[Any]) -> Hashable:
+        """Equal for calls that can share a plan, and None for any other, such as one with another framework's tensors.
+
+        This runs at every call. Numbers count by type, not by value.
+        """
+        key: list[Any] = [self.name]
+        for value in values:
+            if self.owns(value):
+                try:
+                    key.append(info := self.describe(value, ""))
+                except ArgumentError:
+                    return None
+                if info.plain_only:
+                    return None
+            elif value is None or isinstance(value, float | int | str | numbers.Real):
+                key.append(type(value))
+            else:
+                return None
+        return tuple(key)
+
+    def check_memory(self, tensor: Any, label: str) -> None:  # noqa: B027
+        """Raise ArgumentError if the tensor's memory is gone."""
+
+    def copy(self, tensor: Any) -> Any:
+        """A copy that needs no gradient."""
+        info = self.describe(tensor, "a tensor")
+        return self.from_numpy(self.to_numpy(tensor), info.dtype, info.device)
+
+    # For opkiln's own use.
+
+    def _addresses(self, tensors: Sequence[Any]) -> list[int]:
+        return [*map(self.address, tensors)]
+
+    def _matcher(self, tensors: list[Any], okl_scan: int | None) -> Callable[[list[Any]], Any]:
+        """Takes other tensors to their addresses if they have the fingerprint of these, and else to None.
+
+        `okl_scan` is the address of that function of templates/scan.c, if it is loaded.
+        """
+        expected = self.fingerprint(tensors)
+        return lambda others: self._addresses(others) if expected and self.fingerprint(others) == expected else None
+
+    def _guards(self, tensors: dict[str, Any], constant: Callable[[object], str]) -> list[str] | None:
+        """Python conditions that tensors of these names are like these, and need no gradient.
+
+        `constant` gives a value a name to use in them. With None, calls take no shortcut.
+        """
+        return None
+
+    def _view(self, flat: Any, sizes: Sequence[int], strides: Sequence[int], offset: int) -> Any:
+        """A view of a contiguous tensor with one axis, for self-tests. `strides` and `offset` count elements."""
+        raise NotImplementedError
+
+    def _detour(self, op: Op, values: Sequence[Any], pinned: bool) -> Callable[[], Any] | None:
+        """Another way to make a call that has no fingerprint."""
         return None
 
 
@@ -105,7 +180,8 @@ _by_type: dict[type, Adapter] = {}
 _by_name: dict[str, Adapter] = {}
 
 
-def adapter_for(value: object, label: str) -> Adapter:
+def adapter_for(value: object, label: str = "the argument") -> Adapter:
+    """The adapter of a tensor's framework. Raises ArgumentError, naming `label`, if it has none."""
     if adapter := _by_type.get(type(value)):
         return adapter
     from opkiln import _registry
@@ -113,7 +189,10 @@ def adapter_for(value: object, label: str) -> Adapter:
 
     for package in dict.fromkeys(base.__module__.partition(".")[0] for base in type(value).__mro__[-2::-1]):
         if package not in _by_name and (adapter_class := _registry.load(_registry.ADAPTERS, package)):
-            _by_name[package] = adapter_class()
+            _by_name[package] = (
+                next((a for a in _by_name.values() if type(a) is adapter_class), None) or adapter_class()
+            )
         if package in _by_name and _by_name[package].owns(value):
             return _by_type.setdefault(type(value), _by_name[package])
-    raise ArgumentError(f"{label} must be a torch tensor or a NumPy array, not {type_name(value)}.")
+    frameworks = ", ".join(_registry.names(_registry.ADAPTERS))
+    raise ArgumentError(f"{label} must be a tensor, not {type_name(value)}. There are adapters for: {frameworks}.")

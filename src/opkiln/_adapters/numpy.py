@@ -58,8 +58,8 @@ class NumPyOps(PlainOps):
     def broadcast(self, value: Any, sizes: tuple[int, ...]) -> Any:
         return np.broadcast_to(value, sizes)
 
-    def stack(self, values: Sequence[Any], axis: int) -> Any:
-        return np.stack([np.atleast_1d(value) for value in values], axis)
+    def concatenate(self, values: Sequence[Any]) -> Any:
+        return np.concatenate(values, -1)
 
     def fresh(self, value: Any, dtype: str) -> Any:
         with np.errstate(all="ignore"):
@@ -84,6 +84,9 @@ class NumPyAdapter(Adapter):
             raise ArgumentError(f"{label} has another machine's byte order. Convert it with .astype().")
         read_only = None if tensor.flags.writeable else "is a read-only array"
         return TensorInfo(tensor.dtype.name, tensor.shape, tensor.strides, "cpu", read_only=read_only)
+
+    def device(self, tensor: Any) -> str:
+        return "cpu"
 
     def fingerprint(self, values: Sequence[Any]) -> Hashable:
         key: list[Any] = []
@@ -112,5 +115,5 @@ class NumPyAdapter(Adapter):
     def from_numpy(self, values: Any, dtype: str, device: str) -> Any:
         return NumPyOps().fresh(values, dtype)
 
-    def view(self, flat: Any, sizes: Sequence[int], strides: Sequence[int], offset: int) -> Any:
+    def _view(self, flat: Any, sizes: Sequence[int], strides: Sequence[int], offset: int) -> Any:
         return np.lib.stride_tricks.as_strided(flat[offset:], sizes, [stride * flat.itemsize for stride in strides])

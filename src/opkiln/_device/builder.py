@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import platform
 import zlib
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -14,6 +13,7 @@ from opkiln._build import prebuilt
 from opkiln._build.plan import BuildPlan, key_of
 from opkiln._builder import OpBuilder
 from opkiln._device.hooks import DeviceHooks
+from opkiln._device.opened import opened
 from opkiln._errors import ArgumentError, BuildError, CannotBuildError, OpkilnError
 
 if TYPE_CHECKING:
@@ -68,12 +68,10 @@ class DeviceOpBuilder(DeviceHooks):
     def _target_is_known(self) -> bool:
         return bool(self.emulated or self._requested_target or self.configured_target())
 
-    def _for_device(self, device: str) -> OpBuilder:
+    def _for_device(self, device: str, adapter: Adapter | None = None) -> OpBuilder:
         if self.emulated:
             return self
-        from opkiln._device.launcher import device_index
-
-        needed = self.device_target(device_index(device))
+        needed = opened(type(self), device, adapter).target()
         if self._target_is_known() and self.serves(self.target, needed):
             own = type(self)(self.op, needed)
             is_second_best = not (self._requested_target or self.serves_natively(self.target, needed))
@@ -129,12 +127,12 @@ class DeviceOpBuilder(DeviceHooks):
         reasons = (builder.family()._lacks(op._definition) for op in self.op._ops)
         return builder.lacks() or next(filter(None, reasons), None)
 
-    def _distrust(self, op: Op, library: Library, arguments: Arguments, values: Sequence[Any]) -> tuple[str, bool]:
+    def _distrust(self, op: Op, library: Library, arguments: Arguments) -> tuple[str, bool]:
         if self.run_on_hardware or self.emulated:
             return "", False
         from opkiln._device.trust import distrust
 
-        return distrust(self, op, library, arguments, values)
+        return distrust(self, op, library, arguments)
 
     def _in_some_order(self, seed: str) -> AbstractContextManager[None]:
         if not self.emulated:
@@ -177,16 +175,17 @@ class DeviceOpBuilder(DeviceHooks):
 
     def _launcher(self, adapter: Adapter, device: str) -> Launcher:
         from opkiln._device.emulation import EmulatedLauncher
-        from opkiln._device.launcher import DeviceLauncher, device_index
+        from opkiln._device.launcher import DeviceLauncher
 
         if self.emulated:
             emulator = self._emulator()
             key: tuple[Any, ...] = (type(self), adapter.name, emulator.folder, emulator.cores)
             return _launchers.get(key) or _launchers.setdefault(key, EmulatedLauncher(type(self), adapter, emulator))
         key = (type(self), adapter.name, device)
-        self.stream(device_index(device))  # if it cannot be read, the call can still fall back
+        found = opened(type(self), device, adapter)
+        found.stream()  # if it cannot be read, the call can still fall back
         if key not in _launchers:
-            _launchers[key] = DeviceLauncher(type(self), adapter, device, self.core_count(device_index(device)))
+            _launchers[key] = DeviceLauncher(type(self), adapter, device, found)
         return _launchers[key]
 
     def _environment(self) -> dict[str, str]:

@@ -15,7 +15,7 @@ from opkiln import _settings
 from opkiln._build import templates
 from opkiln._build.plan import BuildPlan, Recipe, key_of
 from opkiln._device import toolchains
-from opkiln._device.launcher import DeviceLauncher
+from opkiln._device.launcher import LauncherWithWorkspace
 from opkiln._device.toolchains import Proven, Toolchain
 from opkiln._errors import DeviceError
 from opkiln._runtime.library import Context, Function, Library
@@ -138,7 +138,7 @@ def _spans(function: Function, item: Sequence[int]) -> Iterator[tuple[int, int, 
     return ((item[1 + n] + low, high - low, flags) for n, (low, high, flags) in spans.items() if item[1 + n])
 
 
-class EmulatedLauncher(DeviceLauncher):
+class EmulatedLauncher(LauncherWithWorkspace):
     def __init__(self, backend: type[DeviceOpBuilder], adapter: Adapter, emulator: Emulator) -> None:
         super().__init__(backend, adapter, "cpu", emulator.cores)
         self._runtime = runtime(emulator.folder)

@@ -72,6 +72,11 @@ class DeviceHooks(OpBuilder):
         return cls.serves(target, device_target)
 
     @classmethod
+    def identify(cls, chip: str) -> tuple[str, int | None]:
+        """The target, and the usual number of cores, of a device that a framework other than torch calls `chip`."""
+        return cls.normal_target(chip), None
+
+    @classmethod
     def devices_present(cls) -> int:
         """How many the machine has, before the visible-devices variable hides any. It opens none."""
         return len(list(Path("/dev").glob(cls.device_nodes)))

@@ -6,6 +6,7 @@ import ctypes
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from opkiln._device.opened import Opened, device_index
 from opkiln._errors import DeviceError, OpkilnError
 from opkiln._runtime.library import DEVICE_ERROR, NEEDS_WORKSPACE, Context, Function, Launcher
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 _ERROR_SIZE = 1024
 
 
-class DeviceLauncher(Launcher):
+class LauncherWithWorkspace(Launcher):
     absent_address = 0
 
     def __init__(self, backend: type[DeviceOpBuilder], adapter: Adapter, device: str, cores: int) -> None:
@@ -25,11 +26,6 @@ class DeviceLauncher(Launcher):
         self._device = device
         self._index = device_index(device)
         self._cores = cores
-
-    def launch(self, function: Function, count: Any, items: Any) -> None:
-        backend, index = self._backend, self._index
-        with backend.on_device(index):
-            self._call(function, count, items, lambda context: backend.stream(index))
 
     def _call(self, function: Function, count: Any, items: Any, stream: Callable[[Context], int]) -> None:
         error = ctypes.create_string_buffer(_ERROR_SIZE)
@@ -51,5 +47,12 @@ class DeviceLauncher(Launcher):
             raise OpkilnError(f"a kernel refused its call: {message}")
 
 
-def device_index(device: str) -> int:
-    return int(device.partition(":")[2] or 0)
+class DeviceLauncher(LauncherWithWorkspace):
+    def __init__(self, backend: type[DeviceOpBuilder], adapter: Adapter, device: str, opened: Opened) -> None:
+        super().__init__(backend, adapter, device, opened.cores())
+        self._opened = opened
+
+    def launch(self, function: Function, count: Any, items: Any) -> None:
+        opened = self._opened
+        with opened.made_current():
+            self._call(function, count, items, lambda context: opened.stream())

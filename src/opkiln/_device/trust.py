@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from opkiln._build import folders
 from opkiln._build.plan import key_of
-from opkiln._device.launcher import device_index
+from opkiln._device.opened import opened
 
 if TYPE_CHECKING:
     from opkiln._device.builder import DeviceOpBuilder
@@ -24,8 +24,7 @@ _UNCHECKED_IN_CAPTURE = (
 )
 
 
-def _key(builder: DeviceOpBuilder, library: Library, arguments: Arguments) -> str:
-    chip = builder.device_name(device_index(arguments.device))
+def _key(builder: DeviceOpBuilder, library: Library, arguments: Arguments, chip: str) -> str:
     variant = arguments.definition.describe(arguments.variant)
     return key_of(library.entry.manifest["library_digest"], variant, chip, sorted(builder.versions().items()))
 
@@ -45,37 +44,35 @@ def _store(key: str, failure: str) -> None:
         (folder / "verdict").replace(place / f"{key}.json")
 
 
-def _check(builder: DeviceOpBuilder, op: Op, arguments: Arguments, values: Sequence[Any]) -> str:
+def _check(builder: DeviceOpBuilder, op: Op, arguments: Arguments) -> str:
     from opkiln._runtime.dispatch import Dispatcher
     from opkiln._selftest.quick import first_use_failure
+    from opkiln._selftest.windows import WindowAdapter
 
-    unchecked = Dispatcher(op, builder)
+    adapter = arguments.adapter if arguments.adapter.name == "torch" else WindowAdapter(arguments.adapter)
+    unchecked = Dispatcher(op, builder, adapter=adapter)
 
     def call_with_lists(values: Sequence[Any]) -> Any:
         zipped = unchecked.zipped(values)
         assert zipped is not None
         return unchecked.prepare(zipped)()
 
-    failure = first_use_failure(
-        op, arguments, values, lambda each: unchecked.plan(arguments.adapter, each), call_with_lists
-    )
-    return failure or ""
+    return first_use_failure(arguments, adapter, lambda each: unchecked.plan(adapter, each), call_with_lists) or ""
 
 
-def distrust(
-    builder: DeviceOpBuilder, op: Op, library: Library, arguments: Arguments, values: Sequence[Any]
-) -> tuple[str, bool]:
+def distrust(builder: DeviceOpBuilder, op: Op, library: Library, arguments: Arguments) -> tuple[str, bool]:
     """Why the kernel may not be used, and whether that will stay so. There is no reason once it has passed."""
-    key = _key(builder, library, arguments)
+    device = opened(type(builder), arguments.device, arguments.adapter)
+    key = _key(builder, library, arguments, device.chip())
     failure = _verdicts.get(key)
     if failure is None:
         failure = _stored(key)
     if failure is None:
-        with builder.on_device(device_index(arguments.device)):
-            if builder.is_capturing():
+        with device.made_current():
+            if device.is_capturing():
                 return _UNCHECKED_IN_CAPTURE, False
             try:
-                _store(key, failure := _check(builder, op, arguments, values))
+                _store(key, failure := _check(builder, op, arguments))
             except Exception as error:  # it may not recur, as with running out of memory, so it is not stored
                 failure = f"{type(error).__name__}: {error}"
     _verdicts[key] = failure

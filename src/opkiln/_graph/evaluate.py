@@ -57,7 +57,8 @@ class PlainOps(ABC):
     def broadcast(self, value: Any, sizes: Sizes) -> Any: ...
 
     @abstractmethod
-    def stack(self, values: Sequence[Any], axis: int) -> Any: ...
+    def concatenate(self, values: Sequence[Any]) -> Any:
+        """Along the last axis."""
 
     @abstractmethod
     def fresh(self, value: Any, dtype: str) -> Any:
@@ -90,13 +91,15 @@ class Evaluator:
 
         from opkiln._adapters.numpy import NumPyOps
 
-        host = Evaluator(self._program, self._shapes, self._dtypes, NumPyOps(), "float64")
+        # A scalar that the framework is tracing has no value yet, so then nothing is computed on the host.
+        is_traced = not all(isinstance(scalar, int | float) for scalar in scalars)
+        host = self if is_traced else Evaluator(self._program, self._shapes, self._dtypes, NumPyOps(), "float64")
         nodes = ancestors(roots)
         last_use = {source: node for node in nodes for source in node.inputs if source not in roots}
         values: dict[Node, Any] = {}
 
         def on_device(node: Node) -> Any:
-            if node.level == HOST:
+            if node.level == HOST and not is_traced:
                 return self._ops.scalar(values[node].item(), self._types[node.kind])
             return values[node]
 
@@ -106,7 +109,8 @@ class Evaluator:
                     values[node] = self._load(node, tensors[node.attribute[0]])
                 elif node.op in ("width", "count", "given"):
                     absent = [position for position, tensor in tensors.items() if tensor is None]
-                    values[node] = np.array(self._shapes.extent(node.op, node.attribute, absent))
+                    extent = self._shapes.extent(node.op, node.attribute, absent)
+                    values[node] = host._ops.scalar(extent, host._types[node.kind])
                 elif node.level == HOST:
                     values[node] = host._compute(node, [values[source] for source in node.inputs], scalars)
                 else:
@@ -120,7 +124,9 @@ class Evaluator:
         """The tensor that holds these values. Axes that `form` lacks are summed."""
         sizes = self._shapes.sizes(form.shape)
         fitted = [self._fit(part, sizes) for part in parts]
-        whole = fitted[0] if form.parts == 1 else self._ops.stack(fitted, -1 if form.paired else -2)
+        if form.parts > 1 and (form.paired or not sizes):
+            fitted = [part.reshape((*sizes, 1)) for part in fitted]
+        whole = fitted[0] if form.parts == 1 else self._ops.concatenate(fitted)
         return self._ops.fresh(whole.reshape(self._shapes.tensor_sizes(form)), dtype)
 
     def _fit(self, value: Any, sizes: Sizes) -> Any:
@@ -154,7 +160,8 @@ class Evaluator:
             case "const":
                 return ops.scalar(node.constant, dtype)
             case "scalar":
-                return ops.scalar(scalars[node.attribute], dtype)
+                value = scalars[node.attribute]
+                return ops.scalar(value, dtype) if isinstance(value, int | float) else ops.astype(value, dtype)
             case "column":
                 sizes = shapes.sizes(node.shape)
                 return ops.broadcast(ops.arange(sizes[-1]), sizes) if sizes else ops.scalar(0, dtype)

@@ -74,34 +74,48 @@ class Arguments:
         self.check_scalars(values)
         self.shapes = Shapes(program, [info.sizes for info in self.infos], self.labels)
         self.variant = Variant(structure, tuple(info.dtype for info in self.infos))
-        self.needs_gradient = self._needs_gradient()
+        self.is_staged = any(info.staged for info in self.infos) or any(map(self._is_traced, self.scalars(values)))
+        self.float_positions = [n for n, tensor in enumerate(program.inputs) if tensor.kind == "float"]
+        self.wanted = self._wanted()
+        self.needs_gradient = bool(self.wanted)
 
     def _describe(self, position: int, value: Any) -> TensorInfo:
         label, tensor = self.labels[position], self.program.inputs[position]
         if not self.adapter.owns(value):
-            raise ArgumentError(f"{label} must be a {self.adapter.tensor_name}, not {type_name(value)}.")
+            raise ArgumentError(
+                f"{label} must be a {self.adapter.tensor_name}, not {type_name(value)}. "
+                "All the tensors of a call must be one framework's."
+            )
         info = self.adapter.describe(value, label)
         if KINDS.get(info.dtype) != tensor.kind:
             raise ArgumentError(f"{label} has dtype {info.dtype}, but needs {_TENSOR_WORDS[tensor.kind]} dtype.")
-        if tensor.mutable and info.read_only:
-            raise ArgumentError(f"{label} is written in place, but {info.read_only}.")
+        if tensor.mutable and (info.read_only or info.staged):
+            raise ArgumentError(f"{label} is written in place, but {info.read_only or 'is being traced'}.")
         return info
 
     def check_scalars(self, values: Sequence[Any]) -> None:
         for position, kind in zip(self.scalar_positions, self.program.scalars, strict=True):
             check_scalar(values[position], kind, repr(self.definition.signature.names[position]), self.adapter)
 
-    def _needs_gradient(self) -> bool:
-        needing = [label for label, info in zip(self.labels, self.infos, strict=True) if info.needs_gradient]
+    def _wanted(self) -> list[int]:
+        """The positions of the tensors that get a gradient. A framework that is tracing may ask for any, later."""
+        needing = [position for position, info in enumerate(self.infos) if info.needs_gradient]
         if needing and self.program.updates:
             raise ArgumentError(
-                f"{needing[0]} needs a gradient, but an op that writes in place has none. "
-                "Call it under torch.no_grad(), or pass the tensor detached."
+                f"{self.labels[needing[0]]} needs a gradient, but an op that writes in place has none. "
+                "Call it under no_grad(), or pass the tensor detached."
             )
-        return bool(needing) and self.program.differentiable
+        return (self.float_positions if self.is_staged else needing) if self.program.differentiable else []
 
-    def numbers(self, scalars: Sequence[Any]) -> list[float]:
-        return [_SCALAR_TYPES[kind](value) for kind, value in zip(self.program.scalars, scalars, strict=True)]
+    def _is_traced(self, scalar: Any) -> bool:
+        return self.adapter.owns(scalar) and self.adapter.describe(scalar, "a scalar").staged
+
+    def numbers(self, scalars: Sequence[Any]) -> list[Any]:
+        """As Python's own numbers, but for those that have no value yet."""
+        pairs = zip(self.program.scalars, scalars, strict=True)
+        return [
+            value if self.is_staged and self._is_traced(value) else _SCALAR_TYPES[kind](value) for kind, value in pairs
+        ]
 
     @cached_property
     def buffers(self) -> list[Buffer]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from opkiln._graph.nodes import Node
 from opkiln._runtime.arguments import Arguments
+from opkiln._runtime.recording import Recording
 
 
 class Call(ABC):
@@ -27,6 +28,14 @@ class Call(ABC):
     def run(self, values: Sequence[Any]) -> Any:
         arguments = self.arguments
         return arguments.returned(self.forward(arguments.tensors(values), arguments.scalars(values), False))
+
+    @cached_property
+    def entry(self) -> Callable[[Sequence[Any]], Any]:
+        """Like `run`, and recorded by the framework's autograd if a gradient is needed."""
+        arguments = self.arguments
+        if not arguments.wanted or arguments.is_empty or any(info.plain_only for info in arguments.infos):
+            return self.run  # the framework differentiates such plain ops itself
+        return Recording(self, arguments.wanted)._run
 
     @abstractmethod
     def forward(self, tensors: Sequence[Any], scalars: Sequence[Any], save: bool) -> list[Any]:
@@ -55,12 +64,14 @@ class PlainCall(Call):
     """With `reference`, it computes in float64, returns floats unrounded, and assigns nothing."""
 
     def __init__(self, arguments: Arguments, reference: bool = False) -> None:
+        from opkiln._adapters.numpy import NumPyOps
         from opkiln._graph.evaluate import Evaluator
 
         super().__init__(arguments)
         self._reference = reference
         dtypes = arguments.variant.dtypes
-        ops = arguments.adapter.plain_ops(arguments.device)
+        self._in_numpy = reference and not arguments.adapter.has_float64
+        ops = NumPyOps() if self._in_numpy else arguments.adapter.plain_ops(arguments.device)
         arithmetic = "float64" if reference or "float64" in dtypes else "float32"
         self._evaluator = Evaluator(arguments.program, arguments.shapes, dtypes, ops, arithmetic)
 
@@ -73,7 +84,10 @@ class PlainCall(Call):
         arguments = self.arguments
         program, adapter = arguments.program, arguments.adapter
         if self.check_overlap and not self._reference:
-            self.check_overlap(adapter.addresses(tensors))
+            self.check_overlap(adapter._addresses(tensors))
+        if self._in_numpy:
+            tensors = [adapter.to_numpy(tensor) for tensor in tensors]
+            scalars = [adapter.to_numpy(each).item() if adapter.owns(each) else each for each in scalars]
         saved = program.saved if save else []
         values = self._evaluator.run(program.roots + saved, dict(enumerate(tensors)), arguments.numbers(scalars))
         made = [result.values for result in program.results] + [(node,) for node in saved]
@@ -89,5 +103,6 @@ class PlainCall(Call):
         from opkiln._graph import autodiff
 
         gradients = autodiff.backward(self.arguments.program).gradients
-        values = self._evaluator.run([node for n in wanted for node in gradients[n]], dict(enumerate(tensors)), scalars)
+        roots = [node for position in wanted for node in gradients[position]]
+        values = self._evaluator.run(roots, dict(enumerate(tensors)), self.arguments.numbers(scalars))
         return [self._assembled(values, gradients[n], n) for n in wanted]

@@ -25,7 +25,7 @@ def names_on(device: str, signature: Signature, adapter: Adapter, values: Sequen
         if not adapter.owns(value) or adapter.device(value) != device:
             return False
         info = adapter.describe(value, "a scalar")
-        return not info.sizes and info.dtype in KERNEL_FLOATS and not info.needs_gradient
+        return not info.sizes and info.dtype in KERNEL_FLOATS and not (info.needs_gradient or info.staged)
 
     return frozenset(
         parameter.name

@@ -33,8 +33,11 @@ def _remember(plans: dict[Any, Any], key: Hashable, plan: object, most: int) -> 
 class Dispatcher:
     """Calls one op. With a `builder`, every call takes that builder's kernel or raises."""
 
-    def __init__(self, op: Op, builder: OpBuilder | None = None, checks_first_use: bool = False) -> None:
+    def __init__(
+        self, op: Op, builder: OpBuilder | None = None, checks_first_use: bool = False, adapter: Adapter | None = None
+    ) -> None:
         self._op = op
+        self._adapter = adapter
         self._checks_first_use = checks_first_use
         self._pinned = builder
         self._definition = op._definition
@@ -122,7 +125,7 @@ class Dispatcher:
 
     def adapter(self, values: Sequence[Any]) -> Adapter:
         lead = self._signature.lead
-        return adapter_for(values[lead], repr(self._signature.names[lead]))
+        return self._adapter or adapter_for(values[lead], repr(self._signature.names[lead]))
 
     def zipped(self, values: Sequence[Any]) -> Zipped | None:
         listed = tuple(position for position in self._listable if isinstance(values[position], list | tuple))
@@ -140,14 +143,14 @@ class Dispatcher:
         adapter = self.adapter(values)
         self._fingerprint = adapter.fingerprint
         key = self._key(adapter.fingerprint(values), values)
-        if key is None and (detour := adapter.detour(self._op, values, self._pinned is not None)):
+        if key is None and (detour := adapter._detour(self._op, values, self._pinned is not None)):
             return detour()
         if twin := self._twin(adapter, values[self._signature.lead], values):
             return twin.call((), dict(zip(self._signature.names, values, strict=True)))
         if by_vendor := self._vendor_call(adapter, values):
             return by_vendor.run(values)
         call = self.plan(adapter, values)
-        run = adapter.differentiable(call) if call.arguments.needs_gradient else call.run
+        run = call.entry
         vendor = self.router.vendor_for(call.arguments)
         # A vendor's op that comes first may take the next call, whose scalars differ.
         if self._calls.get(key) is call and not (vendor and vendor[1]):
@@ -166,13 +169,13 @@ class Dispatcher:
         names = device_scalars.names_on(device, self._signature, adapter, values)
         if names and names not in self._twins:
             twin = device_scalars.twin(self._op, names)
-            self._twins[names] = Dispatcher(twin, self._pinned, self._checks_first_use)
+            self._twins[names] = Dispatcher(twin, self._pinned, self._checks_first_use, self._adapter)
         return self._twins.get(names)
 
     def _vendor_call(self, adapter: Adapter, values: Sequence[Any]) -> VendorCall | None:
         """The vendor's op, if that is this item's route."""
         lead = values[self._signature.lead]
-        if not adapter.owns(lead) or not self.router.vendor_op(adapter.device(lead)):
+        if not adapter.owns(lead) or not self.router.vendor_op(adapter, adapter.device(lead)):
             return None
         from opkiln._runtime.arguments import Arguments
         from opkiln._runtime.vendor import VendorCall
@@ -190,7 +193,7 @@ class Dispatcher:
         if not vendor.accepts(call.named(values)):
             return None
         if not comes_first:
-            if key in self._calls or not isinstance(reason := self.router.kernel(arguments, values), str):
+            if key in self._calls or not isinstance(reason := self.router.kernel(arguments), str):
                 return None
             self.router.warn(f"{self._definition.name} runs as {vendor.name}, not as a generated kernel: {reason}")
         return call
@@ -204,7 +207,7 @@ class Dispatcher:
         if known := self._calls.get(key):
             return known
         arguments = Arguments(self._definition, adapter, values)
-        call = PlainCall(arguments) if arguments.is_empty else self.router.route(arguments, values)
+        call = PlainCall(arguments) if arguments.is_empty else self.router.route(arguments)
         if isinstance(call, str):
             # Not remembered, so that each such call heeds OPKILN_FALLBACK.
             plain = PlainCall(arguments)
@@ -236,7 +239,7 @@ class Dispatcher:
         first = zipped.item(0)
         adapter = self.adapter(first)
         twin = self._twin(adapter, first[signature.lead], zipped.values)
-        if twin and not adapter.detour(self._op, zipped.values, self._pinned is not None):
+        if twin and not adapter._detour(self._op, zipped.values, self._pinned is not None):
             return twin.prepare(zipped, marked)
         tensors = zipped.flat(signature.present(structure, "tensor"))
         key = (adapter.name, structure, zipped.listed, zipped.count)
@@ -244,10 +247,10 @@ class Dispatcher:
         for batch in known:
             if (addresses := batch.match(tensors)) is not None and self._keeps_its_routes(batch, adapter, zipped):
                 return batch.prepare(zipped, tensors, addresses, marked)
-        if detour := adapter.detour(self._op, zipped.values, self._pinned is not None):
+        if detour := adapter._detour(self._op, zipped.values, self._pinned is not None):
             return detour
         calls = [self._plan_item(adapter, zipped, number) for number in range(zipped.count)]
-        if any(call.arguments.needs_gradient for call in calls):
+        if any(call.arguments.needs_gradient or call.arguments.is_staged for call in calls):
             return lambda: transposed([self._call_unplanned(tuple(zipped.item(n))) for n in range(zipped.count)])
         batch = Batch(adapter, calls, tensors)
         if all(not isinstance(call, PlainCall) or call.arguments.is_empty for call in calls):
@@ -256,7 +259,7 @@ class Dispatcher:
 
     def _keeps_its_routes(self, batch: Batch, adapter: Adapter, zipped: Zipped) -> bool:
         """Whether a vendor's op takes an item depends on the scalars too."""
-        if not any(map(self.router.vendor_op, batch.devices)):
+        if not any(self.router.vendor_op(adapter, device) for device in batch.devices):
             return True
         return [n for n in range(zipped.count) if self._vendor_call(adapter, zipped.item(n))] == list(batch.by_vendor)
 

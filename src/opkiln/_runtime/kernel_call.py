@@ -31,7 +31,7 @@ class KernelCall(Call):
         self._variant = arguments.definition.describe(arguments.variant)
         self.function = library.function(self._variant, "forward")
         self.launcher = launcher
-        self._addresses = arguments.adapter.addresses
+        self._addresses = arguments.adapter._addresses
         inputs, results = len(arguments.infos), len(arguments.program.results)
         made = arguments.buffers[inputs:]
         self.allocators = [self._allocator(buffer) for buffer in made[:results]]
@@ -60,7 +60,7 @@ class KernelCall(Call):
 
         def allocate_large() -> Any:
             tensor = allocate()
-            launcher.prepare_output(adapter.addresses([tensor])[0], size)
+            launcher.prepare_output(adapter._addresses([tensor])[0], size)
             return tensor
 
         return allocate_large
@@ -87,9 +87,7 @@ class KernelCall(Call):
         return self._library.function(self._variant, "backward"), passed, self._packer(len(passed))
 
     def reads(self, wanted: Sequence[int]) -> frozenset[int]:
-        # A stored library may come from a release that derived its gradients differently.
-        stored = self._backward[0].gradient_reads
-        return super().reads(wanted).union(*(stored[position] for position in wanted))
+        return super().reads(wanted) | self._backward[0].reads(wanted)
 
     def backward(self, tensors: Sequence[Any], scalars: Sequence[float], wanted: tuple[int, ...]) -> list[Any]:
         adapter = self.arguments.adapter
@@ -133,7 +131,7 @@ class KernelCall(Call):
                     f"but it has become {info.dtype, info.sizes, info.device}."
                 )
             strides[position] = info.strides
-        floats = [position for position, tensor in enumerate(arguments.program.inputs) if tensor.kind == "float"]
+        floats = arguments.float_positions
         made = [len(tensors) + floats.index(position) for position in wanted]
         for position in made:
             strides[position] = self._dense(passed[position])

@@ -71,7 +71,7 @@ class Batch:
         self.by_vendor = {number: call for number, call in enumerate(calls) if isinstance(call, VendorCall)}
         self.devices = {call.arguments.device for call in calls}
         self._kernels = [(number, call) for number, call in enumerate(calls) if isinstance(call, KernelCall)]
-        self.match = adapter.matcher(tensors, self._kernels[0][1].launcher.okl_scan if self._kernels else None)
+        self.match = adapter._matcher(tensors, self._kernels[0][1].launcher.okl_scan if self._kernels else None)
         self._table = np.zeros((len(calls), 1 + len(first.buffers) + len(first.program.scalars)), np.int64)
         groups: dict[tuple[int, int], list[tuple[int, KernelCall]]] = {}
         for number, call in self._kernels:
@@ -110,7 +110,7 @@ class Batch:
         if arguments.program.results:
             for number, call in self._kernels:
                 results[number] = outputs = [allocate() for allocate in call.allocators]
-                table[number, 1 + len(columns) :][: len(outputs)] = adapter.addresses(outputs)
+                table[number, 1 + len(columns) :][: len(outputs)] = adapter._addresses(outputs)
 
         def run() -> Any:
             for position in sorted(arguments.program.updates)[:marked]:
@@ -135,7 +135,7 @@ class Batch:
     def _with_addresses(self, tensors: list[Any], found: Any) -> Any:
         adapter = self._adapter
         if found is None:
-            found = [adapter.addresses([t])[0] if has else 0 for t, has in zip(tensors, self._has_memory, strict=True)]
+            found = [adapter._addresses([t])[0] if has else 0 for t, has in zip(tensors, self._has_memory, strict=True)]
         addresses = np.asarray(found, np.int64)
         for index in np.flatnonzero(addresses < SUSPECT_BELOW).tolist():
             if self._has_memory[index]:

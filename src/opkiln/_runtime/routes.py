@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
 from opkiln import _registry, _settings
 from opkiln._builder import OpBuilder, builder_for
@@ -21,6 +21,7 @@ from opkiln._errors import (
 from opkiln._runtime.kernel_call import KernelCall
 
 if TYPE_CHECKING:
+    from opkiln._adapters import Adapter
     from opkiln._op import Op
     from opkiln._runtime.arguments import Arguments
     from opkiln._runtime.calls import Call
@@ -41,7 +42,13 @@ def _why_no_kernel(arguments: Arguments) -> str | None:
             return f"{label} {info.plain_only}."
         if info.dtype == "float64":
             return f"{label} is float64, and kernels take float32, float16 or bfloat16."
+    if arguments.is_staged and arguments.device != "cpu":
+        return f"{arguments.adapter.name} is tracing it for {arguments.device}, and traced calls have only CPU kernels."
     return None
+
+
+def _kind_of(arguments: Arguments) -> Hashable:
+    return arguments.adapter.name, arguments.device, arguments.variant, arguments.is_staged
 
 
 class Router:
@@ -51,7 +58,7 @@ class Router:
         self._op = op
         self._pinned = pinned
         self._checks_first_use = checks_first_use
-        self._builders: dict[str, OpBuilder] = {}
+        self._builders: dict[tuple[str, str], OpBuilder] = {}
         self._vendor_ops: dict[str, tuple[VendorOp, bool] | None] = {}
         self.unavailable: dict[Hashable, str] = {}
         self._warned: set[str] = set()
@@ -62,23 +69,26 @@ class Router:
         if reason := _why_no_kernel(arguments):
             return reason
         device, pinned = arguments.device, self._pinned
-        if pinned and pinned.device_type != device.partition(":")[0]:
+        if pinned and not pinned._takes_tensors_on(device):
             loaded_for = (
                 f"{pinned.backend} in emulation, which takes host tensors" if pinned.emulated else pinned.backend
             )
             raise ArgumentError(f"{arguments.labels[0]} is on {device}, but the op was loaded for {loaded_for}.")
-        if reason := self.unavailable.get((device, arguments.variant)):
+        if pinned and pinned.emulated and arguments.is_staged:
+            return "an emulator cannot be called from a framework's compiled code."
+        if reason := self.unavailable.get(_kind_of(arguments)):
             return reason
-        if device not in self._builders:
+        key = arguments.adapter.name, device
+        if key not in self._builders:
             backend = _registry.backend_for_device(device)
             try:
-                builder = (pinned or builder_for(self._op, backend))._for_device(device)
-            except UnknownNameError as error:  # a chip newer than its backend
+                builder = (pinned or builder_for(self._op, backend))._for_device(device, arguments.adapter)
+            except (UnknownNameError, OpNotImplementedError) as error:  # a chip that is too new, or has no stream
                 if pinned:
                     raise
                 return str(error)
-            self._builders[device] = builder._or_not_implemented()
-        return self._builders[device]
+            self._builders[key] = builder._or_not_implemented()
+        return self._builders[key]
 
     def replacement(self, device: str) -> Replacement | None:
         replacements = self._op._replacements
@@ -88,20 +98,20 @@ class Router:
 
     def hand_written(self, arguments: Arguments) -> Replacement | None:
         """The user's own kernel, if it takes this call."""
-        replacement = self.replacement(arguments.device)
+        replacement = None if arguments.is_staged else self.replacement(arguments.device)
         return replacement if replacement and not _why_no_kernel(arguments) and replacement.accepts(arguments) else None
 
-    def route(self, arguments: Arguments, values: Sequence[Any]) -> Call | str:
+    def route(self, arguments: Arguments) -> Call | str:
         if (replacement := self.hand_written(arguments)) is None:
-            return self.kernel(arguments, values)
+            return self.kernel(arguments)
         from opkiln._sources.replacement import HandWrittenCall
 
         call = HandWrittenCall(arguments, replacement, self)
         if arguments.needs_gradient:  # autograd asks at once what the backward pass reads
-            call.generated(values)
+            call.generated()
         return call
 
-    def kernel(self, arguments: Arguments, values: Sequence[Any]) -> KernelCall | str:
+    def kernel(self, arguments: Arguments) -> Call | str:
         """The call's kernel, built and checked if need be, or the reason why it has none."""
         builder = self.builder(arguments)
         if isinstance(builder, str):
@@ -109,24 +119,28 @@ class Router:
         try:
             library = builder._library(self._op, arguments.variant)
             launcher = builder._launcher(arguments.adapter, arguments.device)
+            if arguments.is_staged:
+                from opkiln._runtime.staging import StagedCall
+
+                return StagedCall(arguments, library, launcher)
         except (BuildError, OpNotImplementedError) as error:
             was_tried = not isinstance(error, CannotBuildError | OpNotImplementedError)
             if self._pinned or (was_tried and builder.run_on_hardware):
                 raise
             reason = f"{error}\n{builder._what_to_send()}" if was_tried else str(error)
         else:
-            reason, lasts = (
-                builder._distrust(self._op, library, arguments, values) if self._checks_first_use else ("", False)
-            )
+            reason, lasts = builder._distrust(self._op, library, arguments) if self._checks_first_use else ("", False)
             if not reason:
                 return KernelCall(arguments, library, launcher)
             if not lasts:
                 return reason
-        self.unavailable[arguments.device, arguments.variant] = reason
+        self.unavailable[_kind_of(arguments)] = reason
         return reason
 
-    def vendor_op(self, device: str) -> tuple[VendorOp, bool] | None:
+    def vendor_op(self, adapter: Adapter, device: str) -> tuple[VendorOp, bool] | None:
         """The vendor's op for that device, and whether its backend puts it first."""
+        if adapter.name != "torch":  # they are operators of the vendors' torch packages
+            return None
         if device not in self._vendor_ops:
             backend = None if self._pinned else _registry.load(_registry.BACKENDS, _registry.backend_for_device(device))
             vendor = backend and backend.vendor_op(self._op)
@@ -135,7 +149,11 @@ class Router:
 
     def vendor_for(self, arguments: Arguments) -> tuple[VendorOp, bool] | None:
         """The same for a call, with the user's preference taken into account."""
-        found = None if arguments.is_empty or _why_no_kernel(arguments) else self.vendor_op(arguments.device)
+        found = (
+            None
+            if arguments.is_empty or _why_no_kernel(arguments)
+            else self.vendor_op(arguments.adapter, arguments.device)
+        )
         if found and self.hand_written(arguments):
             return None
         return found and (found[0], found[1] and not _settings.prefer_generated())

@@ -62,7 +62,7 @@ def make_shortcut(
 
     names = [f"v{position}" for position in range(len(values))]
     tensors = arguments.tensors(names)
-    guards = arguments.adapter.guards(dict(zip(tensors, arguments.tensors(values), strict=True)), constant)
+    guards = arguments.adapter._guards(dict(zip(tensors, arguments.tensors(values), strict=True)), constant)
     if guards is None or arguments.program.updates or not all(map(_is_plain, arguments.scalars(values))):
         return None
     for position, value in enumerate(values[:given]):

@@ -34,7 +34,7 @@ class VendorCall(PlainCall):
     def run(self, values: Sequence[Any]) -> Any:
         if self.check_overlap:
             adapter, tensors = self.arguments.adapter, self.arguments.tensors(values)
-            self.check_overlap(adapter.addresses(tensors))
+            self.check_overlap(adapter._addresses(tensors))
             adapter.mark_written([tensors[position] for position in self.written])  # fused optimizers do not
         return self.vendor.run(self.named(values))
 

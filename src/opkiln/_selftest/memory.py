@@ -95,7 +95,7 @@ class Memory:
         if values is not None:
             placed.within(placed.before)[...] = values
         buffer = self._adapter.from_numpy(placed.before.copy(), dtype, self._device)
-        return placed._replace(tensor=self._adapter.view(buffer, sizes, strides, offset), buffer=buffer)
+        return placed._replace(tensor=self._adapter._view(buffer, sizes, strides, offset), buffer=buffer)
 
     def place(self, values: Any, dtype: str, layout: Layout, number: int, written: bool = False) -> Placed:
         """`number` tells the tensors of one call apart."""
@@ -105,7 +105,7 @@ class Memory:
     def repeated(self, value: Any, sizes: Sizes, dtype: str) -> Placed:
         """One value, expanded with strides of zero."""
         placed, strides = self.place(value, dtype, "dense", 0), (0,) * len(sizes)
-        tensor = self._adapter.view(placed.buffer, sizes, strides, placed.offset)
+        tensor = self._adapter._view(placed.buffer, sizes, strides, placed.offset)
         return placed._replace(tensor=tensor, sizes=sizes, strides=strides)
 
     def _allocator(self, sizes: Sizes, dtype: str, device: str) -> Callable[[], Any]:

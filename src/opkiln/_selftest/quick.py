@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from opkiln._adapters import Adapter
 from opkiln._errors import DeviceError, OpkilnError
-from opkiln._op import Op
 from opkiln._runtime.arguments import Arguments
 from opkiln._runtime.calls import Call
 from opkiln._selftest.cases import Case
@@ -26,18 +26,17 @@ _CASES = (
 
 
 def first_use_failure(
-    op: Op,
     arguments: Arguments,
-    values: Sequence[Any],
+    adapter: Adapter,
     plan: Callable[[Sequence[Any]], Call],
     prepare_list: Callable[[Sequence[Any]], Any],
 ) -> str | None:
     """None if the kernels for this call's variant and device agree with the reference; else what differed.
 
-    They run on made-up data, so `values` are not touched. `plan` gives the kernel's Call for other values,
+    They run on made-up tensors, which `adapter` makes. `plan` gives the kernel's Call for such values,
     and `prepare_list` makes a whole call with lists.
     """
-    memory = Memory(arguments.adapter, arguments.device)
+    memory = Memory(adapter, arguments.device)
     trial = Trial(arguments.definition, arguments.variant, Kernels(arguments.device, plan, prepare_list), memory)
     for case in _CASES:
         try:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opkiln import _registry
+from opkiln._device.opened import opened
 from opkiln._dtypes import SIZES
 from opkiln._errors import ArgumentError, suggest
 from opkiln._language.signature import Signature
@@ -93,15 +94,14 @@ class HandWrittenCall(Call):
             for position, info in enumerate(arguments.infos)
             if not is_dense(info.sizes, info.strides, SIZES[info.dtype])
         }
-        on_host = arguments.device == "cpu"
-        self._backend = None if on_host else _registry.load(_registry.BACKENDS, replacement.backend)
-        self._index = int(arguments.device.partition(":")[2] or 0)
+        backend = arguments.device != "cpu" and _registry.load(_registry.BACKENDS, replacement.backend)
+        self._device = opened(backend, arguments.device, adapter) if backend else None
         self._generated: Call | None = None
 
-    def generated(self, values: Sequence[Any]) -> Call:
+    def generated(self) -> Call:
         """It is built only once a gradient needs it."""
         if self._generated is None:
-            call = self.router.kernel(self.arguments, values)
+            call = self.router.kernel(self.arguments)
             if isinstance(call, str):
                 self.router.allow_fallback(f"{self.replacement} has no backward pass, and {call}")
                 return PlainCall(self.arguments)
@@ -114,11 +114,11 @@ class HandWrittenCall(Call):
         for tensor, label in zip(tensors, arguments.labels, strict=True):
             adapter.check_memory(tensor, label)
         if self.check_overlap:
-            self.check_overlap(adapter.addresses(tensors))
+            self.check_overlap(adapter._addresses(tensors))
             adapter.mark_written([tensors[position] for position in self.written])
         saved = []
         if save and program.differentiable:
-            generated = self.generated(_values(arguments, tensors, scalars))
+            generated = self.generated()
             saved = generated.forward(tensors, scalars, True)[len(program.results) :] if program.saved else []
         dense = list(tensors)
         for position, allocate in self._copies.items():
@@ -131,9 +131,9 @@ class HandWrittenCall(Call):
         return results + saved
 
     def _launch(self, values: Sequence[Any], results: Sequence[Any]) -> None:
-        backend, replacement = self._backend, self.replacement
-        with backend.on_device(self._index) if backend else contextlib.nullcontext():
-            named = {"out": self.arguments.returned(results), "stream": backend and backend.stream(self._index)}
+        device, replacement = self._device, self.replacement
+        with device.made_current() if device else contextlib.nullcontext():
+            named = {"out": self.arguments.returned(results), "stream": device and device.stream()}
             named |= zip(self.arguments.definition.signature.names, values, strict=True)
             returned = replacement.function(**{name: named[name] for name in replacement.names})
         if returned is not None and returned is not named["out"]:
@@ -143,5 +143,4 @@ class HandWrittenCall(Call):
         return (self._generated.reads if self._generated else super().reads)(wanted)
 
     def backward(self, tensors: Sequence[Any], scalars: Sequence[float], wanted: tuple[int, ...]) -> list[Any]:
-        values = _values(self.arguments, tensors[: len(self.arguments.infos)], scalars)
-        return self.generated(values).backward(tensors, scalars, wanted)
+        return self.generated().backward(tensors, scalars, wanted)

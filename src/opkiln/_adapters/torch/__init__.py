@@ -16,8 +16,8 @@ from opkiln._adapters.torch.plain import TorchOps
 from opkiln._errors import ArgumentError
 from opkiln._graph.evaluate import PlainOps
 from opkiln._op import Op
-from opkiln._runtime.calls import Call
 from opkiln._runtime.layout import dense_strides
+from opkiln._runtime.recording import Recording
 
 _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
 _PLAIN_TYPES = frozenset({_Tensor, _Parameter})
@@ -132,13 +132,13 @@ class TorchAdapter(Adapter):
             return None
         return tuple(key)
 
-    def matcher(self, tensors: list[Any], okl_scan: int | None) -> Callable[[list[Any]], Any]:
-        in_python = super().matcher(tensors, okl_scan)
+    def _matcher(self, tensors: list[Any], okl_scan: int | None) -> Callable[[list[Any]], Any]:
+        in_python = super()._matcher(tensors, okl_scan)
         scan = dlpack.scanner(_Tensor, okl_scan) if self.fingerprint(tensors) else None
         if scan is None or (expected := scan(tensors)) is None:
             return in_python
         # DLPack does not show that a view is lazily negated. Those come from complex tensors, so are never dense.
-        sparse_steps = [n for n, tensor in enumerate(tensors) if 1 not in tensor.stride()]
+        never_dense = [n for n, tensor in enumerate(tensors) if 1 not in tensor.stride()]
         filled = np.flatnonzero([tensor.numel() for tensor in tensors])
 
         def match(others: list[Any]) -> Any:
@@ -149,11 +149,11 @@ class TorchAdapter(Adapter):
             words = scan(others)
             if words is None or words[-1] != expected[-1] or not words[filled].all():
                 return None
-            return None if any(others[n].is_neg() for n in sparse_steps) else words[:-1]
+            return None if any(others[n].is_neg() for n in never_dense) else words[:-1]
 
         return match
 
-    def guards(self, tensors: dict[str, Any], constant: Callable[[object], str]) -> list[str] | None:
+    def _guards(self, tensors: dict[str, Any], constant: Callable[[object], str]) -> list[str] | None:
         if not all(tensor.is_cpu for tensor in tensors.values()):
             return None
         guards = [f"not {constant(_is_watched)}()"]
@@ -190,15 +190,13 @@ class TorchAdapter(Adapter):
     def from_numpy(self, values: Any, dtype: str, device: str) -> Any:
         return torch.from_numpy(np.array(values, order="C")).to(getattr(torch, dtype)).to(device)
 
-    def view(self, flat: Any, sizes: Sequence[int], strides: Sequence[int], offset: int) -> Any:
+    def _view(self, flat: Any, sizes: Sequence[int], strides: Sequence[int], offset: int) -> Any:
         return flat.as_strided(sizes, strides, flat.storage_offset() + offset)
 
-    def differentiable(self, call: Call) -> Callable[[Sequence[Any]], Any]:
-        if call.arguments.is_empty or any(info.plain_only for info in call.arguments.infos):
-            return call.run  # torch differentiates the plain ops themselves
-        return autograd.Recorded(call).run
+    def record(self, recording: Recording, tensors: Sequence[Any], scalars: Sequence[Any]) -> Any:
+        return autograd.apply(recording, scalars, *tensors)
 
-    def detour(self, op: Op, values: Sequence[Any], pinned: bool) -> Callable[[], Any] | None:
+    def _detour(self, op: Op, values: Sequence[Any], pinned: bool) -> Callable[[], Any] | None:
         flat = [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]
         tensors = [value for value in flat if isinstance(value, _Tensor)]
         if not any(tensor.is_meta or type(tensor) not in _PLAIN_TYPES for tensor in tensors) and not _is_watched():

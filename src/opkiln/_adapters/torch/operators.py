@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from opkiln._adapters.torch.autograd import Tape
 from opkiln._build.plan import key_of
 from opkiln._errors import ArgumentError, DataError
 from opkiln._graph import autodiff
 from opkiln._op import Op, ops_by_token
 from opkiln._runtime.calls import Call
+from opkiln._runtime.recording import Tape
 
 _SCALAR_SCHEMAS = {"float": "Scalar", "int": "SymInt", "bool": "bool"}
 _LIST_SCHEMAS = {"float": "float[]", "int": "SymInt[]", "bool": "bool[]"}

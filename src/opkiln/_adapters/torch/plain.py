@@ -34,8 +34,8 @@ class TorchOps(PlainOps):
     def broadcast(self, value: Any, sizes: tuple[int, ...]) -> Any:
         return value.expand(sizes)
 
-    def stack(self, values: Sequence[Any], axis: int) -> Any:
-        return torch.stack([torch.atleast_1d(value) for value in values], axis)
+    def concatenate(self, values: Sequence[Any]) -> Any:
+        return torch.cat(list(values), -1)
 
     def fresh(self, value: Any, dtype: str) -> Any:
         return value.to(getattr(torch, dtype), memory_format=torch.contiguous_format, copy=True)

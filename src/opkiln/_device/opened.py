@@ -1,0 +1,45 @@
+"""A device that kernels can be launched on. Under torch its backend knows how; under other frameworks, the adapter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from opkiln._errors import OpNotImplementedError
+
+if TYPE_CHECKING:
+    from opkiln._adapters import Adapter
+    from opkiln._device.hooks import DeviceHooks
+
+
+class Opened(NamedTuple):
+    chip: Callable[[], str]
+    target: Callable[[], str]
+    cores: Callable[[], int]
+    made_current: Callable[[], AbstractContextManager[Any]]
+    stream: Callable[[], int]
+    is_capturing: Callable[[], bool]
+
+
+def device_index(device: str) -> int:
+    return int(device.partition(":")[2] or 0)
+
+
+def opened(backend: type[DeviceHooks], device: str, adapter: Adapter | None) -> Opened:
+    if adapter is None or adapter.name == "torch":
+        index = device_index(device)
+        return Opened(
+            partial(backend.device_name, index),
+            partial(backend.device_target, index),
+            partial(backend.core_count, index),
+            lambda: backend.on_device(index),
+            lambda: backend.stream(index),
+            backend.is_capturing,
+        )
+    seen = adapter.open_device(device)
+    target, usual_cores = backend.identify(chip := seen.chip)
+    if not (cores := seen.cores or usual_cores):
+        raise OpNotImplementedError(f"{adapter.name} does not say how many cores {device} has.")
+    return Opened(lambda: chip, lambda: target, lambda: cores, seen.made_current, seen.stream, seen.is_capturing)
