@@ -97,12 +97,12 @@ def accumulate(x: kl.Tensor, state: kl.InOut, scale: kl.PerRow):
 def options(
     new: kl.Tensor,
     context: kl.BoolTensor | None = None,
-    mode: Literal["a */ b", -1.5] = "a */ b",
+    mode: Literal["a */ b *\n", -1.5] = "a */ b *\n",
     bits: Literal[8, 4] = 8,
     limit: float | None = None,
     twice: bool = False,
 ):
-    """A docstring that would end a comment: */ and go on. ??/"""
+    """A docstring that would end a comment: */ and go on. *\\ ??/ \0 \udc80 \u202e \\"""
     if bits == 4 and twice:
         raise ValueError("not both")
     value = new * bits * (-1.5 if mode == -1.5 else 1) + (0 if limit is None else limit)
@@ -279,7 +279,7 @@ def test_a_missing_variant_names_the_flag_that_adds_it(library):
     assert library.call("blend", 3, half, single, 2.0)[0].tolist() == [3, 3, 3]
     message = library.refusal("options", half, None, 0, 4, ctypes.c_double(), False, half, None, status=NO_VARIANT)
     words = message.partition('--variant "options:')[2].removesuffix('"')
-    assert variants.parsed(options._definition, words) == ((False, "a */ b", 4, True, False), ("float16",))
+    assert variants.parsed(options._definition, words) == ((False, "a */ b *\n", 4, True, False), ("float16",))
 
 
 def test_empty_tensors(library):
@@ -355,18 +355,22 @@ def test_the_command_exports_a_composites_inner_op_and_says_so(tmp_path, capsys)
     assert "opkiln_cpu_quantize_rows: 4 variants" in printed
     assert "quantize is Python code around quantize_rows" in printed
     assert "the kernel inside quantize" in (tmp_path / "include" / "opkiln_cpu.h").read_text()
-    assert "okl_round" in (tmp_path / "share/opkiln/opkiln_cpu/kernels/quantize_rows-kernels0.c").read_text()
+    assert "okl_round" in (tmp_path / "share/opkiln/opkiln_cpu/kernels/0-quantize_rows-kernels0.c").read_text()
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--name", "my-kernels"], "cannot name the library"),
+        *(
+            (["--name", name], "cannot name the library")
+            for name in ("my-kernels", "../a", "a\n", "math", "m", "okl_a")
+        ),
+        (["--backend", "npu", "--target", "Ascend310P3"], "swiglu is not implemented for the npu backend"),
         (["--variant", "swigul: gate=float16"], "Did you mean 'swiglu'"),
         (["--variant", "swiglu: gate=float16"], "'up' needs one of these dtypes"),
         (["--variant", "swiglu: gat=float16"], "Did you mean 'gate'"),
         (["--target", "avx3"], "has no target"),
-        (["--out", "/dev/null/below"], "could not be written"),
+        (["--out", "/dev/null/below"], "/dev/null/below cannot be written"),
     ],
 )
 def test_mistakes_get_a_message(tmp_path, capsys, arguments, message):
@@ -378,6 +382,28 @@ def test_mistakes_get_a_message(tmp_path, capsys, arguments, message):
 def test_ops_with_one_name_are_refused(tmp_path):
     with pytest.raises(opkiln.ArgumentError, match="two things would be called opkiln_cpu_blend"):
         export([blend, float32_op(blend._definition.function)], tmp_path, "cpu")
+
+
+def named(name):
+    def function(x: kl.Tensor, 权重: float, 偏置: float, 方式: Literal["加", "乘"] = "加"):
+        return kl.stop_gradient(x * 权重 + 偏置)
+
+    function.__name__ = name
+    return float32_op(function)
+
+
+def test_any_name_of_an_op_stays_text(tmp_path):
+    ops = [named(name) for name in ("缩放", "偏移", '../a*/"${b};\n#error')]
+    exported = export(ops, tmp_path / "out", "cpu", "baseline", name="odd")
+    stems = ["u7f29u653e", "u504fu79fb", "a_____b____error"]
+    assert [each.name for each in exported.functions] == [f"odd_{stem}" for stem in stems]
+    for stem in stems:
+        assert Library(exported, "odd").call(stem, 1, np.ones(1, np.float32), 2.0, 3.0, 0)[0] == 5
+    assert f'"{";".join(stems)}"' in (tmp_path / "out/lib/cmake/odd/oddConfig.cmake").read_text()
+    assert f": {', '.join(stems)}\nVersion" in (tmp_path / "out/lib/pkgconfig/odd.pc").read_text()
+    assert [each.name for each in tmp_path.iterdir()] == ["out"]
+    with pytest.raises(opkiln.ArgumentError, match="const_cast is a word of C"):
+        export([named("cast")], tmp_path, "cpu", name="const")
 
 
 @pytest.mark.emulated

@@ -43,6 +43,8 @@ def _inner_backend() -> _Any:
             raise _errors.SettingError(
                 f"the build backend {name} cannot be imported: {error}. Add its package to [build-system] requires."
             ) from None
+        if not hasattr(backend, "build_wheel"):
+            raise _errors.SettingError(f"{name} is no build backend, as it has no build_wheel. Mend build-backend.")
     return backend
 
 
@@ -72,7 +74,6 @@ def build_wheel(
         archive = Archive.read(plain)
         ops = _imported(names, f"{scratch}/unpacked")
         archive.add(kernels.built(ops, targets, _settings.setting("OPKILN_BUILD_MACHINE")))
-        _Path(wheel_directory).mkdir(parents=True, exist_ok=True)
         return archive.write(_Path(wheel_directory)).name
 
 

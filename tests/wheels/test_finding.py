@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import sys
 import zipfile
@@ -11,6 +12,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 from opkiln.builders import CUDAOpBuilder
 from opkiln.builders.cpu import targets
 
@@ -184,6 +187,7 @@ def test_a_library_that_the_loader_refuses_is_passed_over(install, monkeypatch):
     ("changes", "problem"),
     [
         ({"format": 2, "libraries": "laid out anew"}, "has format 2, and opkiln"),
+        ({"format": True}, "has format True, and opkiln"),
         ({"abi": 99}, "have ABI 99"),
         ({"machine": "riscv64"}, "built for riscv64"),
         ({"libraries": [{}]}, "damaged (it lacks 'op')"),
@@ -193,7 +197,8 @@ def test_a_library_that_the_loader_refuses_is_passed_over(install, monkeypatch):
 def test_an_unusable_wheel_has_a_reason_and_hinders_no_other(install, changes, problem):
     install(lambda manifest: manifest.update(changes), "bad")
     assert problem in prebuilt.installed()[0].problem
-    assert prebuilt.find(recipe(new_op())) is None
+    with pytest.raises(opkiln.FallbackError, match=re.escape(problem)):
+        new_op()(X)
     install(name="good")
     assert look_up(recipe(new_op())).wheel.startswith("good ")
 
@@ -204,6 +209,59 @@ def test_a_damaged_manifest_is_passed_over(install, text):
     file.write_text(file.read_text().replace(BEST, "other", 1) if text is None else text, encoding="latin-1")
     assert "its manifest is damaged" in prebuilt.installed()[0].problem
     assert prebuilt.find(recipe(new_op())) is None
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
+    max_leaves=3,
+)
+FIELDS = ["format", "generator", "abi", "machine", "libraries", *prebuilt.Packed._fields]
+
+
+def test_no_field_of_a_manifest_leads_outside_or_breaks_a_call(install, tmp_path, monkeypatch):
+    folder = install(only(BEST))
+    whole, library = (folder / "manifest.json").read_text(), f"cpu/{BEST}/scaled.so"
+    copy = shutil.copytree(folder, folder.with_name("copy"))  # with the right digests
+    paths = [form.format(file) for file in (library, "scaled.json") for form in ("../copy/{}", f"{copy}/{{}}", "{}\0")]
+    read, op = [], new_op()
+    real_read = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda file: read.append(file) or real_read(file))
+
+    @given(st.sampled_from(FIELDS), JSON | st.sampled_from([*paths, "", ".", "manifest.json", "scaled.json"]))
+    @example("library", paths[0])
+    @example("library", paths[1])
+    @example("interface", paths[3])
+    @example("target", "")
+    @example("generator", "another")
+    def check(field, value):
+        manifest = json.loads(whole)
+        changed = manifest["libraries"][0] if field in prebuilt.Packed._fields else manifest
+        is_harmless = json.dumps(changed[field]) == json.dumps(value) or (field, type(value)) == ("generator", str)
+        changed[field] = value
+        (folder / "manifest.json").write_text(json.dumps({**manifest, "checksum": cache.checksum(manifest)}))
+        prebuilt._wheels_in.cache_clear()
+        entry = prebuilt.find(recipe(op))
+        assert entry is None or (is_harmless and entry.library == folder / library)
+        assert entry or is_harmless or field in ("op", "backend", "libraries") or prebuilt.refusals(recipe(op))
+        assert "" not in prebuilt.installed()[0].targets  # which would mean the device's own
+        assert not [file for file in read if copy in Path(os.path.normpath(file)).parents]
+
+    check()
+
+
+def test_a_manifest_with_any_byte_changed_is_whole_or_refused(install):
+    file = install(only(BEST)) / "manifest.json"
+    whole, [original] = file.read_bytes(), prebuilt.installed()
+
+    @given(st.integers(0, len(whole)), st.integers(0, 2), st.binary(max_size=2))
+    def check(at, count, put):
+        file.write_bytes(whole[:at] + put + whole[at + count :])
+        prebuilt._wheels_in.cache_clear()
+        [wheel] = prebuilt.installed()
+        assert wheel == original or (wheel.problem and not wheel.libraries)
+
+    check()
 
 
 def test_what_an_uninstall_left_behind_is_no_wheel(install):

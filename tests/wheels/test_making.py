@@ -1,11 +1,15 @@
 """`opkiln wheel` and the build backend: what they choose, and how they refuse."""
 
+import email
+import json
 import shutil
 import subprocess
 import sys
 import zipfile
 
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 from opkiln.builders.cpu import targets
 
 import opkiln
@@ -13,6 +17,8 @@ from opkiln import _registry, build_meta
 from opkiln import lang as kl
 from opkiln._cli import main
 from opkiln._wheel import platforms, project, selection
+from opkiln._wheel.archive import Archive
+from opkiln._wheel.kernels import Kernels
 from opkiln._wheel.variants import packed_variants
 from processes import Sandbox
 
@@ -55,7 +61,7 @@ def test_an_op_that_fails_to_build_fails_the_command(folder, monkeypatch, capsys
     [log] = sandbox.cache.glob("failed/*/build.log")
     said = capsys.readouterr().err
     assert "manifest for cpu" in said and "error: planted" in said and str(log) in said
-    assert log.with_name("kernels0.c").exists() and not list((folder / "out").iterdir())
+    assert log.with_name("kernels0.c").exists() and not (folder / "out").exists()
 
 
 @pytest.mark.parametrize(
@@ -71,7 +77,7 @@ def test_an_op_that_fails_to_build_fails_the_command(folder, monkeypatch, capsys
         ("swiglu --target neon --machine x86_64", "both aarch64 and x86_64"),
         ("swiglu --name a/b", "cannot name a wheel"),
         ("swiglu --name OpKiln", "would replace opkiln itself"),
-        ("swiglu --out own_ops.py", "cannot be made"),
+        ("swiglu --out own_ops.py", "own_ops.py cannot be written"),
     ],
 )
 def test_bad_arguments_are_explained(folder, capsys, arguments, message):
@@ -112,6 +118,42 @@ def test_the_tag_follows_the_symbols_that_a_library_needs(tmp_path):
         platforms.of_all([b"text"])
 
 
+def test_a_library_that_needs_another_from_outside_is_not_manylinux(tmp_path):
+    (tmp_path / "a.c").write_text("int other(void); int f(void) { return other(); }")
+    for command in ("-xc /dev/null -o libother.so", "a.c -o a.so -Wl,--no-as-needed -L. -lother -lm -lstdc++"):
+        subprocess.run(["gcc", "-shared", "-fPIC", *command.split()], cwd=tmp_path, check=True)
+    platform = platforms.of_all([(tmp_path / name).read_bytes() for name in ("libother.so", "a.so")])
+    assert (platform.tag, platform.outside) == (f"linux_{targets.machine()}", {"libother.so"})
+
+
+@pytest.mark.parametrize(
+    ("own", "glibc", "tag"),
+    [
+        ("any", 17, "manylinux_2_17_x86_64"),
+        ("linux_x86_64", 17, "linux_x86_64"),
+        ("manylinux_2_28_x86_64", 17, "manylinux_2_28_x86_64"),
+        ("manylinux_2_17_x86_64.manylinux2014_x86_64", 34, "manylinux_2_34_x86_64"),
+        ("manylinux1_x86_64", 17, "manylinux_2_17_x86_64"),
+        ("manylinux_2_28_x86_64", None, "linux_x86_64"),
+    ],
+)
+def test_a_tag_is_true_of_the_kernels_and_of_the_wheels_own_code(own, glibc, tag):
+    archive = Archive(f"a-1-cp311-abi3-{own}.whl", {"a-1.dist-info/WHEEL": b"Tag: old\r\nTag: older\r\nBuild: 1\r\n"})
+    archive.add(Kernels({}, platforms.Platform("x86_64", glibc)))
+    assert archive.stem == f"a-1-cp311-abi3-{tag}"
+    if tag != own:
+        assert email.message_from_bytes(archive.files["a-1.dist-info/WHEEL"]).get_all("Tag") == [f"cp311-abi3-{tag}"]
+    with pytest.raises(opkiln.BuildError, match="both aarch64 and x86_64"):
+        archive.add(Kernels({}, platforms.Platform("aarch64", glibc)))
+
+
+def test_a_compiler_that_assumes_a_newer_processor_is_refused(folder, monkeypatch, capsys):
+    monkeypatch.setenv("CC", "gcc -march=native -mbmi2")
+    for command in ("wheel", "export"):
+        assert main([command, "own_ops:manifest", "--backend", "cpu", "--out", "out"]) == 1
+        assert "CC has the flag -mbmi2" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -126,6 +168,10 @@ def test_the_tag_follows_the_symbols_that_a_library_needs(tmp_path):
         (OPS + 'targets = { cuda = "8.0" }', "targets must give each backend a list"),
         (OPS + "targets = { cdua = [] }", "Did you mean 'cuda'"),
         (OPS + 'build-backend = "opkiln.build_meta"', "must name the one that builds the rest"),
+        (OPS + 'build-backend = " opkiln.build_meta"', "must name the one that builds the rest"),
+        (OPS + 'build-backend = ".build"', "must name the one that builds the rest"),
+        (OPS + 'build-backend = "json"', "has no build_wheel"),
+        pytest.param("a = " + "[" * 5000, "cannot be read as TOML", id="nested"),
         (OPS + 'build-backend = "absent.build"', "Add its package to"),
     ],
 )
@@ -133,6 +179,37 @@ def test_a_bad_table_is_explained(folder, text, message):
     (folder / "pyproject.toml").write_text(text)
     with pytest.raises(SystemExit, match=message):
         build_meta.build_wheel("out")
+
+
+def test_any_table_is_read_whole_or_refused(tmp_path):
+    names = st.sampled_from(["a:b", " rope ", "中:文", "", "\n", "../x"])
+    values = st.recursive(names | st.booleans() | st.integers(), lambda inner: st.lists(inner, max_size=2))
+    backends = st.sampled_from(["cpu", "npu", "Ascend", "CUDA", "", "g\npu"])
+    tables = st.fixed_dictionaries(
+        {"ops": st.lists(names, max_size=2) | values},
+        optional={"targets": st.dictionaries(backends, st.lists(names, max_size=2) | values, max_size=2) | values},
+    )
+
+    def toml(value):
+        if isinstance(value, dict):
+            return "{" + ", ".join(f"{json.dumps(key)} = {toml(each)}" for key, each in value.items()) + "}"
+        return json.dumps(value, ensure_ascii=False)
+
+    @given(tables, st.sampled_from(["utf-8", "utf-8-sig", "gbk", "utf-16"]), st.sampled_from(["\n", "\r\n"]))
+    @example({"ops": ["中:文"], "targets": {"npu": ["a"], "Ascend": ["b"]}}, "utf-8-sig", "\r\n")
+    def check(table, encoding, ending):
+        lines = ["[tool.opkiln]", *(f"{key} = {toml(value)}" for key, value in table.items())]
+        (tmp_path / "pyproject.toml").write_bytes(ending.join(lines).encode(encoding))
+        try:
+            read = project.read(tmp_path / "pyproject.toml")
+        except opkiln.SettingError as error:
+            assert "pyproject.toml" in str(error)
+            return
+        assert read.ops == [name.strip() for name in table["ops"]] and all(read.ops)
+        given_targets = [name.strip() for own in table.get("targets", {}).values() for name in own]
+        assert sorted(name for own in read.targets.values() for name in own) == sorted(given_targets)
+
+    check()
 
 
 @pytest.mark.parametrize(

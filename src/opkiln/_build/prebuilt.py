@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from functools import cache
@@ -18,6 +19,7 @@ FORMAT = 1
 GROUP = "opkiln.prebuilt"
 NAMESPACE = "opkiln_prebuilt"
 MANIFEST = "manifest.json"
+_INSIDE = r"(?:[A-Za-z0-9_+-]+/)*[A-Za-z0-9_+-]+\.[a-z]+"  # a path that cannot leave the wheel's folder
 
 
 class Revocation(NamedTuple):
@@ -104,15 +106,24 @@ def _declares_kernels(record: Path) -> bool:
 def _read(wheel: Wheel) -> Wheel:
     try:
         manifest = json.loads((wheel.folder / MANIFEST).read_bytes())
-        if manifest["format"] != FORMAT:
+        if repr(manifest["format"]) != repr(FORMAT):
             problem = f"its manifest has format {manifest['format']!r:.20}, and opkiln {VERSION} reads format {FORMAT}"
             return wheel._replace(problem=f"{problem}. Upgrade opkiln, or build the wheel again")
         if manifest["checksum"] != checksum(manifest):
             raise ValueError("it does not match its checksum")
-        libraries = tuple(Packed(*(str(each[name]) for name in Packed._fields)) for each in manifest["libraries"])
-        return wheel._replace(generator=str(manifest["generator"]), libraries=libraries, problem=_misfit(manifest))
+        libraries = tuple(Packed(*(_text(each, name) for name in Packed._fields)) for each in manifest["libraries"])
+        return wheel._replace(generator=_text(manifest, "generator"), libraries=libraries, problem=_misfit(manifest))
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         return wheel._replace(problem=f"its manifest is damaged ({_why(error)}). Install the wheel again")
+
+
+def _text(fields: dict[str, Any], name: str) -> str:
+    value = fields[name]
+    if not (value and isinstance(value, str)) or (
+        name in ("library", "interface") and not re.fullmatch(_INSIDE, value)
+    ):
+        raise ValueError(f"its {name} is {value!r:.80}")
+    return value
 
 
 def _why(error: Exception) -> str:
@@ -122,9 +133,9 @@ def _why(error: Exception) -> str:
 
 
 def _misfit(manifest: dict[str, Any]) -> str | None:
-    if manifest["machine"] != (machine := os.uname().machine):
+    if _text(manifest, "machine") != (machine := os.uname().machine):
         return f"it was built for {manifest['machine']}, and this machine is {machine}. Install a wheel for {machine}"
-    if manifest["abi"] != ABI_VERSION:
+    if repr(manifest["abi"]) != repr(ABI_VERSION):
         return f"its kernels have ABI {manifest['abi']}, and opkiln {VERSION} calls ABI {ABI_VERSION}. Build it again"
     return None
 
@@ -184,6 +195,8 @@ def _verdicts(recipe: Recipe) -> Iterator[Entry | str]:
     for wheel, packed in found:
         verdict = _examine(wheel, packed, recipe, wanted)
         yield verdict if isinstance(verdict, Entry) else f"{packed.op} ({packed.target}) in {wheel} {verdict}."
+    # What these hold is not known.
+    yield from (f"wheel {each} is passed over: {each.problem}." for each in installed() if not each.generator)
 
 
 def find(recipe: Recipe) -> Entry | None:

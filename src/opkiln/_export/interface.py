@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from opkiln._build.templates import c_string
 from opkiln._errors import ArgumentError
+from opkiln._export import names
 from opkiln._graph.buffers import Buffer, buffers
 from opkiln._graph.program import Program
 from opkiln._language.definition import Definition, Variant
@@ -21,30 +22,6 @@ _COMMENT_WIDTH = 114
 _SCALAR_TYPES = {"float": "double", "int": "int64_t", "bool": "bool"}
 _KINDS = {"float": "OKL_FLOAT", "int": "OKL_INT", "bool": "OKL_TRUTH"}
 _TENSOR_WORDS = {"float": "floating-point", "int": "integer", "bool": "bool"}
-# The words of C and C++ that Python allows as names, and the lowercase macros of their compilers and libraries.
-_RESERVED = re.compile(
-    "alignas|alignof|and_eq|asm|auto|bitand|bitor|bool|case|catch|char|compl|complex|concept|const|consteval|"
-    "constexpr|constinit|co_await|co_return|co_yield|context|decltype|default|delete|do|double|enum|errno|explicit|"
-    "export|extern|false|float|friend|goto|imaginary|inline|int|linux|long|mutable|namespace|new|noexcept|not_eq|"
-    "nullptr|operator|or_eq|private|protected|public|register|requires|restrict|short|signed|sizeof|static|"
-    "static_assert|stderr|stdin|stdout|struct|switch|template|this|thread_local|throw|true|typedef|typeid|typename|"
-    r"typeof|union|unix|unsigned|using|virtual|void|volatile|xor|xor_eq|result\d*|\w+_(t|cast)|opkiln\w*|[A-Z]\w*"
-)
-
-
-def stem(text: str) -> str:
-    return re.sub(r"\W", "_", text, flags=re.ASCII).strip("_")
-
-
-def _unused(name: str, taken: set[str]) -> str:
-    while name in taken:
-        name += "_"
-    taken.add(name)
-    return name
-
-
-def _commented(text: str) -> str:
-    return re.sub(r"\*(?=/)|/(?=\*)|\?(?=\?)", r"\g<0> ", text).replace("\\", "/")
 
 
 class CParameter:
@@ -52,9 +29,7 @@ class CParameter:
 
     def __init__(self, parameter: Parameter, function: str, taken: set[str]) -> None:
         self._parameter = parameter
-        name = stem(parameter.name)
-        name = name if name[:1].isalpha() else f"argument{name}"
-        self.name = _unused(f"{name}_" if _RESERVED.fullmatch(name) else name, taken)
+        self.name = names.unused(names.argument(parameter.name), taken)
         self._values: Sequence[Any] = parameter.choices
         self.constants: list[str] = []
         types = set(map(type, parameter.choices))
@@ -69,8 +44,9 @@ class CParameter:
             self.type = "int64_t "
         else:
             self.type, self._values = "int32_t ", range(len(parameter.choices))
-            words = (stem(re.sub(r"^-", "minus_", str(choice))) for choice in parameter.choices)
-            self.constants = [_unused(f"{function}_{name}_{word}".upper(), taken) for word in words]
+            prefix = f"{function}_{self.name.rstrip('_')}"
+            words = (names.stem(re.sub(r"^-", "minus_", str(choice))) for choice in parameter.choices)
+            self.constants = [names.unused(f"{prefix}_{word}".upper(), taken) for word in words]
 
     def packed(self, variable: str) -> str:
         """The fields of its okl_argument."""
@@ -133,7 +109,7 @@ class Function:
         composites: Sequence[str],
     ) -> None:
         self._definition, self._composites = definition, composites
-        self.number, self.op_name, self.stem = number, definition.name, stem(definition.name)
+        self.number, self.op_name, self.stem = number, definition.name, names.stem(definition.name)
         self.name = f"{library}_{self.stem}"
         if sum(each.role == "tensor" for each in definition.signature.parameters) > _MOST_TENSORS:
             raise ArgumentError(f"{definition.name} cannot be exported: it has more than {_MOST_TENSORS} tensors.")
@@ -161,13 +137,12 @@ class Function:
         # As KernelCall chooses it.
         guide = next(iter(program.updates)) if program.updates else inputs if passed[inputs].form.shape.columns else 0
         routine = schedule(program, variant.dtypes, "forward")
-        title = _commented(self._definition.describe(variant))
+        title = names.commented(self._definition.describe(variant))
         return CVariant(title, key, program, routine, labelled, guide, symbol, [symbol + each for each in suffixes])
 
     @property
     def exports(self) -> list[Export]:
-        definition = self._definition
-        weights = frozenset(definition._default_weights() if definition.weights is None else definition.weights)
+        weights = frozenset(self._definition.weights)
         return [Export(each.symbol, f"{self.op_name}: {each.title}", each.routine, weights) for each in self.variants]
 
     @property
@@ -201,4 +176,4 @@ class Function:
 
     @property
     def comment(self) -> list[str]:
-        return [_commented(line) for paragraph in self._paragraphs() for line in ("", *paragraph)][1:]
+        return [names.commented(line) for paragraph in self._paragraphs() for line in ("", *paragraph)][1:]

@@ -6,7 +6,8 @@ from pathlib import PurePosixPath
 from opkiln._build import pthreads, templates
 from opkiln._build.plan import BuildPlan, Step
 from opkiln._builder import OpBuilder
-from opkiln._export.interface import Function, stem
+from opkiln._export.interface import Function
+from opkiln._export.names import stem
 from opkiln._lowering.library import LibrarySource
 
 _FRONT = ("opkiln.h", "front.h", "front.c", "shapes.c", "layout.c", "overlap.c")
@@ -69,7 +70,11 @@ def for_cpu(
     kernels: dict[str, str] = {}
     for function in functions:
         for file, text in oldest._render(LibrarySource(function.exports, {})).items():
-            kernels[f"kernels/{function.stem}-{file}" if file.startswith("kernels") else f"kernels/{file}"] = text
+            kernels[
+                f"kernels/{function.number}-{function.stem[:100]}-{file}"
+                if file.startswith("kernels")
+                else f"kernels/{file}"
+            ] = text
     steps = []
     sources = sorted((file for file in kernels if file.endswith(".c")), key=lambda file: -len(kernels[file]))
     symbols = ["okl_run", *(variant.symbol for function in functions for variant in function.variants)]

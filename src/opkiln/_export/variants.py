@@ -1,55 +1,45 @@
 """Which variants of an op an exported library holds. C cannot compile a missing one at its first call."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from opkiln._dtypes import KERNEL_FLOATS, KINDS
-from opkiln._errors import ArgumentError, TraceError, suggest
-from opkiln._language.definition import _STANDARD_PRECISIONS, Definition, Variant
-from opkiln._language.signature import REQUIRED, Parameter, Structure
+from opkiln._errors import ArgumentError, UnknownNameError, suggest
+from opkiln._language.definition import Definition, Variant
+from opkiln._language.signature import REQUIRED, Parameter
+from opkiln._op import Op
+from opkiln._wheel.variants import with_every_option
 
 
-def _with_structure(definition: Definition, structure: Structure) -> Iterator[Variant]:
-    signature = definition.signature
-    weights = [*(definition._default_weights() if definition.weights is None else definition.weights)]
-    # Optional state, such as a master copy, stays float32 beside 16-bit data, as the other state does.
-    weights += [each.name for each in signature.parameters if each.optional and each.mutable]
-    for standard in definition.standard or [{}]:
-        choices = dict(standard)
-        for position, choice in zip(signature.structural, structure, strict=True):
-            parameter = signature.parameters[position]
-            if parameter.role == "option":
-                choices[parameter.name] = choice
-            elif not choice:
-                choices[parameter.name] = None
-            elif choices.get(parameter.name) is None:
-                choices[parameter.name] = True
-        for precision in _STANDARD_PRECISIONS:
-            yield definition._standard_variant(choices, weights, *precision)
-
-
-def _traces(definition: Definition, structure: Structure) -> bool:
-    try:
-        definition.program(structure)
-    except TraceError:  # the op refuses this mix of options
-        return False
-    return True
+def chosen(ops: Sequence[Op], dtypes: Sequence[str], extra: Sequence[str]) -> dict[Op, list[Variant]]:
+    """`extra` are the texts of --variant."""
+    variants = {op: usual(op._definition, dtypes) for op in ops}
+    by_name = {op.__name__: op for op in ops}
+    for text in extra:
+        name, _, words = (part.strip() for part in text.partition(":"))
+        if name not in by_name or not words:
+            advice = suggest(name, by_name)
+            raise UnknownNameError(f"--variant {text!r} must be 'OP: x=DTYPE, ...', for an exported OP. {advice}")
+        try:
+            variant = parsed(by_name[name]._definition, words)
+        except ArgumentError as error:
+            raise ArgumentError(f"--variant {text!r}: {error}") from None
+        if variant not in variants[by_name[name]]:
+            variants[by_name[name]].append(variant)
+    for op, found in variants.items():
+        if not found:
+            raise ArgumentError(f"{op.__name__} has no standard variant for {', '.join(dtypes)}. Name a --variant.")
+    return variants
 
 
 def usual(definition: Definition, dtypes: Sequence[str]) -> list[Variant]:
-    """The standard variants, for every mix of options. With `dtypes`, only those whose data has one of them."""
-    variants = list(definition.standard_variants)
-    for variant in variants:
-        definition.program(variant.structure)
-    for structure in definition.signature.structures():
-        if _traces(definition, structure):
-            variants += _with_structure(definition, structure)
+    """With `dtypes`, only those whose data has one of them."""
 
     def is_wanted(variant: Variant) -> bool:
         return not dtypes or next((each in dtypes for each in variant.dtypes if each in KERNEL_FLOATS), True)
 
-    return list(filter(is_wanted, dict.fromkeys(variants)))
+    return list(filter(is_wanted, with_every_option(definition)))
 
 
 def _value(parameter: Parameter, word: str | None) -> Any:

@@ -12,15 +12,15 @@ import zipfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opkiln._build import folders, prebuilt
-from opkiln._errors import ArgumentError, BuildError
+from opkiln._build import output, prebuilt
+from opkiln._errors import ArgumentError
 from opkiln._version import VERSION
 
 if TYPE_CHECKING:
     from opkiln._wheel.kernels import Kernels
 
-_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?")
-_PURE = "-none-any"
+_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,150}[A-Za-z0-9])?")
+_PURE = "py3-none-any"
 
 
 def _escaped(name: str) -> str:
@@ -46,9 +46,9 @@ class Archive:
             f"Metadata-Version: 2.1\nName: {name}\nVersion: {VERSION}\nSummary: Prebuilt kernels for opkiln\n"
             f"Requires-Dist: opkiln>={VERSION}\n"
         )
-        wheel = f"Wheel-Version: 1.0\nGenerator: opkiln ({VERSION})\nRoot-Is-Purelib: true\nTag: py3{_PURE}\n"
+        wheel = f"Wheel-Version: 1.0\nGenerator: opkiln ({VERSION})\nRoot-Is-Purelib: true\nTag: {_PURE}\n"
         files = {f"{stem}.dist-info/METADATA": metadata.encode(), f"{stem}.dist-info/WHEEL": wheel.encode()}
-        return cls(f"{stem}-py3{_PURE}.whl", files)
+        return cls(f"{stem}-{_PURE}.whl", files)
 
     @classmethod
     def read(cls, path: Path) -> Archive:
@@ -58,18 +58,23 @@ class Archive:
             return cls(path.name, {each.filename: archive.read(each) for each in members}, executables)
 
     def add(self, kernels: Kernels) -> None:
-        """With their entry point. A pure wheel takes their platform; one with code of its own keeps its tag."""
+        """With their entry point, and a platform tag that is true of them too."""
         package = _escaped(self.stem.partition("-")[0])
         self.files |= {f"{prebuilt.NAMESPACE}/{package}/{path}": content for path, content in kernels.files.items()}
         points = f"{self._record}/entry_points.txt"
         declared = f"\n[{prebuilt.GROUP}]\n{package} = {prebuilt.NAMESPACE}.{package}\n"
         self.files[points] = (self.files.get(points, b"") + declared.encode()).lstrip()
-        if self.stem.endswith(_PURE):
-            self.stem = f"{self.stem.removesuffix('any')}{kernels.platform.tag}"
-            text = self.files[f"{self._record}/WHEEL"].decode()
-            text = text.replace(_PURE, f"-none-{kernels.platform.tag}")
-            text = re.sub(r"(?i)Root-Is-Purelib: *true", "Root-Is-Purelib: false", text)
-            self.files[f"{self._record}/WHEEL"] = text.encode()
+        own = self.stem.rpartition("-")[2]
+        if (platform := kernels.platform.beside(own)) != own:
+            self._retag(platform)
+
+    def _retag(self, platform: str) -> None:
+        *start, pythons, abis, _ = self.stem.split("-")
+        self.stem = "-".join([*start, pythons, abis, platform])
+        lines = self.files[f"{self._record}/WHEEL"].splitlines()
+        kept = [line for line in lines if line and not line.lower().startswith((b"tag:", b"root-is-purelib:"))]
+        tags = [f"Tag: {python}-{abi}-{platform}".encode() for python in pythons.split(".") for abi in abis.split(".")]
+        self.files[f"{self._record}/WHEEL"] = b"\n".join([*kept, b"Root-Is-Purelib: false", *tags, b""])
 
     def _in_order(self) -> dict[str, bytes]:
         record = f"{self._record}/RECORD"
@@ -83,16 +88,12 @@ class Archive:
         return {path: self.files[path] for path in paths} | {record: listing.getvalue().encode()}
 
     def write(self, folder: Path) -> Path:
-        partial = folder / f".{folders.unique_name()}.partial"
-        try:
-            with zipfile.ZipFile(partial, "w") as archive:
-                for path, content in self._in_order().items():
-                    member = zipfile.ZipInfo(path)  # dated 1980
-                    is_executable = path in self._executables or path.endswith(".so")
-                    member.external_attr = (stat.S_IFREG | (0o755 if is_executable else 0o644)) << 16
-                    archive.writestr(member, content, zipfile.ZIP_DEFLATED)
-            return partial.replace(folder / f"{self.stem}.whl")
-        except OSError as error:
-            raise BuildError(f"the wheel cannot be written to {folder}: {error.strerror}.") from None
-        finally:
-            partial.unlink(missing_ok=True)
+        packed = io.BytesIO()
+        with zipfile.ZipFile(packed, "w") as archive:
+            for path, content in self._in_order().items():
+                member = zipfile.ZipInfo(path)  # dated 1980
+                is_executable = path in self._executables or path.endswith(".so")
+                member.external_attr = (stat.S_IFREG | (0o755 if is_executable else 0o644)) << 16
+                archive.writestr(member, content, zipfile.ZIP_DEFLATED)
+        output.write(folder, {f"{self.stem}.whl": packed.getvalue()})
+        return folder / f"{self.stem}.whl"

@@ -1,6 +1,8 @@
 """Builds many libraries in one run of ninja, so that no core waits for another library's last file."""
 
 import re
+import shlex
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from opkiln._build.plan import BuildPlan, Step, key_of
 from opkiln._errors import BuildError
 from opkiln._wheel.selection import Planned
 
-_IN_FOLDER = ("sh", "-c", 'cd "$0" && exec env "$@"')
+_LINE_SECONDS = 20  # between the lines of progress in a log
 _FINISHED = re.compile(r"\[(\d+)/\d+\] ")
 _FAILED = re.compile(r"^FAILED: (?:\[code=\d+\] )?(\d+)/", re.MULTILINE)
 
@@ -34,7 +36,14 @@ def _merged(plans: Sequence[BuildPlan], scratch: Path) -> BuildPlan:
             inputs = [plan.files.get(name, f"{number}/{name}") for name in step.inputs]
             first = first_outputs.setdefault(key_of(step.command, settings, headers, inputs), output)
             if first == output:
-                command = (*_IN_FOLDER, str(number), *settings, *step.command)
+                # Not through `env`, which takes a compiler with "=" in its path for one more setting.
+                command = (
+                    "sh",
+                    "-c",
+                    f'cd {number} && export {shlex.join(settings)} && exec "$@"',
+                    "sh",
+                    *step.command,
+                )
                 steps.append(Step(output, tuple(f"{number}/{name}" for name in step.inputs), command))
             else:
                 steps.append(Step(output, (first,), ("cp", first, output)))
@@ -47,20 +56,25 @@ def _merged(plans: Sequence[BuildPlan], scratch: Path) -> BuildPlan:
     return BuildPlan(files, steps, {}, plans[0].tool_folder)
 
 
+def _run_with_progress(plan: BuildPlan, folder: Path, title: str) -> tuple[bool, str]:
+    pace = {} if sys.stderr.isatty() else {"delay": _LINE_SECONDS, "mininterval": _LINE_SECONDS}
+    with tqdm(total=len(plan.steps), desc=title, unit="step", **pace) as bar:
+
+        def hear(line: str) -> None:
+            if finished := _FINISHED.match(line):
+                bar.update(int(finished[1]) - bar.n)
+
+        return ninja.run(plan, folder, hear)
+
+
 def compiled(libraries: Sequence[Planned]) -> list[bytes]:
     try:
         with folders.private_folder() as folder:
             plan = _merged([each.plan for each in libraries], folder)
-            with tqdm(
-                total=len(plan.steps), desc=f"Building {len(libraries)} libraries", unit="step", disable=None
-            ) as bar:
-
-                def hear(line: str) -> None:
-                    if finished := _FINISHED.match(line):
-                        bar.update(int(finished[1]) - bar.n)
-
-                succeeded, output = ninja.run(plan, folder, hear)
+            succeeded, output = _run_with_progress(plan, folder, f"Building {len(libraries)} libraries")
             if succeeded:
+                for each in libraries:  # or the report would go on telling of an earlier failure
+                    folders.discard(folders.writable_root() / "failed" / each.recipe.op_key)
                 return [(folder / "built" / str(number)).read_bytes() for number in range(len(libraries))]
             if failed := _FAILED.search(output):
                 recipe = libraries[int(failed[1])].recipe

@@ -31,6 +31,7 @@ def built(
 ) -> Kernels:
     """`targets` are by backend, and an empty list means all of the machine's, or the configured one."""
     started = time.monotonic()
+    platforms.check_portable_compiler()
     planned = selection.planned(ops, targets, machine, all_needed)
     libraries = compiling.compiled(planned)
     platform = platforms.of_all(libraries)
@@ -59,6 +60,9 @@ def built(
     }
     files[prebuilt.MANIFEST] = _json({**manifest, "checksum": checksum(manifest)})
     _settings.announce(f"built {len(libraries)} libraries for {platform.tag} in {time.monotonic() - started:.1f} s")
+    if platform.outside:
+        needed = ", ".join(sorted(platform.outside))
+        _settings.announce(f"the wheel is not manylinux: its libraries need {needed}, which its users must have.")
     return Kernels(files, platform)
 
 

@@ -10,7 +10,8 @@ from elftools.elf.dynamic import DynamicSection
 from elftools.elf.elffile import ELFFile
 from elftools.elf.gnuversions import GNUVerNeedSection
 
-from opkiln._errors import BuildError
+from opkiln import _settings
+from opkiln._errors import BuildError, SettingError
 
 MACHINES = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64"}
 _OLDEST_GLIBC = 17
@@ -22,15 +23,35 @@ _RUNTIMES = {
 }
 _NAMED_VERSIONS = {"GLIBC_ABI_DT_RELR": 36}
 _VERSION = re.compile(r"([A-Z]+)_(\d+(?:\.\d+)*)")
+_ON_EVERY_SYSTEM = re.compile(r"(lib(c|m|dl|rt|pthread|util|resolv|gcc_s|stdc\+\+)|ld-linux-[\w-]+)\.so\.\d+")
+_MANYLINUX = re.compile(r"manylinux(?:_2_(\d+)|1|2010|2014)_")
+# gcc and clang let -march replace an earlier -march, but not a flag for one extension.
+_EXTENSION_FLAG = re.compile(r"-m(s?sse\d|avx|amx|apx|fma|f16c|bmi|lzcnt|popcnt|movbe|abm|adx|gfni|xop|tbm|cx16)\S*")
 
 
 class Platform(NamedTuple):
     machine: str
     glibc: int | None  # the minor version that is needed; None where no manylinux tag would be true
+    outside: frozenset[str] = frozenset()  # the needed libraries that a system may lack
 
     @property
     def tag(self) -> str:
         return f"manylinux_2_{self.glibc}_{self.machine}" if self.glibc else f"linux_{self.machine}"
+
+    def beside(self, own: str) -> str:
+        """The tag for a wheel whose other contents have that one."""
+        if own == "any":
+            return self.tag
+        check_alike({self.machine, next((each for each in MACHINES.values() if own.endswith(each)), own)})
+        # The tags that are named by year are for the oldest glibc here, or one before it.
+        promised = [int(found[1] or _OLDEST_GLIBC - ("2014" not in found[0])) for found in _MANYLINUX.finditer(own)]
+        return self.tag if promised and not (self.glibc and self.glibc <= min(promised)) else own
+
+
+def check_portable_compiler() -> None:
+    """For libraries that will run on other machines."""
+    for flag in filter(_EXTENSION_FLAG.fullmatch, _settings.c_compiler() or ()):
+        raise SettingError(f"CC has the flag {flag}, so even the oldest tier would need a newer CPU. Remove that flag.")
 
 
 def _glibc_for(version: str) -> int | None:
@@ -41,20 +62,25 @@ def _glibc_for(version: str) -> int | None:
         return numbers[1]
     if match[1] in _RUNTIMES:
         return next((glibc for glibc, newest in _RUNTIMES[match[1]].items() if numbers <= newest), None)
-    return _OLDEST_GLIBC  # of a vendor's runtime, which the user brings
+    return _OLDEST_GLIBC  # it is another library's
 
 
-def of_library(library: bytes) -> Platform:
+def _of_library(library: bytes) -> Platform:
     elf = ELFFile(io.BytesIO(library))
     needs: list[int | None] = [_OLDEST_GLIBC]
+    names: set[str] = set()
     for section in elf.iter_sections():
         if isinstance(section, GNUVerNeedSection):
             needs += [_glibc_for(each.name) for _, versions in section.iter_versions() for each in versions]
         elif isinstance(section, DynamicSection):
-            names = [getattr(tag, "needed", "") for tag in section.iter_tags("DT_NEEDED")]
-            needs += [None for name in names if name == "libc.so" or name.startswith("libc.musl")]
+            names.update(getattr(tag, "needed", "") for tag in section.iter_tags("DT_NEEDED"))
+    outside = frozenset(name for name in names if not _ON_EVERY_SYSTEM.fullmatch(name))
     machine = elf["e_machine"]
-    return Platform(MACHINES.get(machine, machine), None if None in needs else max(filter(None, needs)))
+    return Platform(MACHINES.get(machine, machine), None if outside else _newest(needs), outside)
+
+
+def _newest(needs: list[int | None]) -> int | None:
+    return None if None in needs else max(filter(None, needs))
 
 
 def check_alike(machines: set[str]) -> None:
@@ -65,9 +91,9 @@ def check_alike(machines: set[str]) -> None:
 
 def of_all(libraries: Iterable[bytes]) -> Platform:
     try:
-        platforms = list(map(of_library, libraries))
+        platforms = list(map(_of_library, libraries))
     except ELFError as error:
         raise BuildError(f"a compiler reported success, but its output is not a shared library ({error}).") from None
     check_alike({each.machine for each in platforms})
-    needs = [each.glibc for each in platforms]
-    return Platform(platforms[0].machine, None if None in needs else max(filter(None, needs)))
+    outside = frozenset(name for each in platforms for name in each.outside)
+    return Platform(platforms[0].machine, _newest([each.glibc for each in platforms]), outside)

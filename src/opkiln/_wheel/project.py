@@ -1,5 +1,6 @@
 """A library author's [tool.opkiln] table, and the environment variables that choose from it."""
 
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ else:
     import tomli as tomllib
 
 _KEYS = ("ops", "targets", "build-backend")
+_BACKEND = re.compile(r"(?!opkiln\.)\w[\w.]*(:[\w.]+)?")
 
 
 class Project(NamedTuple):
@@ -28,7 +30,7 @@ def read(file: Path) -> Project:
 
     try:
         tools = tomllib.loads(file.read_text(encoding="utf-8-sig")).get("tool")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise SettingError(f"{file} cannot be read as TOML in UTF-8: {error}.") from None
     table = tools.get("opkiln") if isinstance(tools, dict) else None
     if not isinstance(table, dict):
@@ -41,7 +43,7 @@ def read(file: Path) -> Project:
         raise refuse('ops must list catalogue names or module:function, as in ops = ["my_package:my_op"].')
     if not named or not isinstance(named, dict) or not all(map(_is_names, named.values())):
         raise refuse('targets must give each backend a list, as in targets = { cpu = [], cuda = ["8.0 9.0+PTX"] }.')
-    if not _is_names([backend]) or backend.startswith("opkiln."):
+    if not _is_names([backend]) or not _BACKEND.fullmatch(backend.strip()):
         raise refuse('build-backend must name the one that builds the rest, such as "hatchling.build".')
     targets: dict[str, list[str]] = {}
     for name, own in named.items():

@@ -1,4 +1,4 @@
-"""Which variants of an op a wheel holds: the standard precisions, with every choice of its options."""
+"""Which variants of an op are built for a machine that cannot compile a missing one."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,44 +11,54 @@ from opkiln._language.signature import Structure
 _MOST_STRUCTURES = 32
 
 
-def packed_variants(definition: Definition) -> list[Variant]:
-    structures = [each for each in definition.signature.structures() if _traces(definition, each)]
-    if len(structures) > _MOST_STRUCTURES:
-        _settings.announce(
-            f"the options of {definition.name} have {len(structures)} combinations, so only its standard variants "
-            "are prebuilt. List those that matter in @opkiln.op(standard=...)."
-        )
-        structures = []
+def with_every_option(definition: Definition) -> list[Variant]:
+    """The standard variants, and their precisions for each mix of options that the op accepts."""
     others = [
         variant
-        for structure in structures
+        for structure in _accepted(definition)
         for declared in definition.standard or [{}]
         for variant in _precisions(definition, structure, declared)
     ]
     return list(dict.fromkeys([*definition.standard_variants, *others]))
 
 
-def _traces(definition: Definition, structure: Structure) -> bool:
-    try:
-        definition.program(structure)
-    except TraceError:  # the op refuses this combination
-        return False
-    return True
+def packed_variants(definition: Definition) -> list[Variant]:
+    """Those of a wheel."""
+    if (count := len(_accepted(definition))) <= _MOST_STRUCTURES:
+        return with_every_option(definition)
+    _settings.announce(
+        f"the options of {definition.name} have {count} combinations, so only its standard variants "
+        "are prebuilt. List those that matter in @opkiln.op(standard=...)."
+    )
+    return list(definition.standard_variants)
+
+
+def _accepted(definition: Definition) -> list[Structure]:
+    for variant in definition.standard_variants:  # these must trace
+        definition.program(variant.structure)
+    structures = []
+    for structure in definition.signature.structures():
+        try:
+            definition.program(structure)
+        except TraceError:  # the op refuses this combination
+            continue
+        structures.append(structure)
+    return structures
 
 
 def _precisions(definition: Definition, structure: Structure, declared: Mapping[str, Any]) -> Iterator[Variant]:
     signature = definition.signature
-    choices = dict(declared)
-    weights = list(definition._default_weights() if definition.weights is None else definition.weights)
-    for position, choice in zip(signature.structural, structure, strict=True):
-        parameter = signature.parameters[position]
-        if parameter.role == "option":
-            choices[parameter.name] = choice
-        else:
-            choices[parameter.name] = (choices.get(parameter.name) or True) if choice else None
-        if parameter.mutable and parameter.default is None:  # further state, such as AMSGrad's
-            weights.append(parameter.name)
     for data, weight in _STANDARD_PRECISIONS:
+        choices, weights = dict(declared), set(definition.weights)
+        for position, choice in zip(signature.structural, structure, strict=True):
+            parameter = signature.parameters[position]
+            name = parameter.name
+            if parameter.role == "option" or not choice:
+                choices[name] = choice if parameter.role == "option" else None
+            elif not isinstance(choices.get(name), str):
+                is_state = parameter.mutable and parameter.is_float_tensor  # such as AMSGrad's
+                choices[name] = weight if is_state else True
+                weights.update([name] * is_state)
         # To an optimizer, `master` is the float32 copy of a 16-bit parameter.
         if data != weight or not ("master" in weights and choices.get("master")):
-            yield definition._standard_variant(choices, weights, data, weight)
+            yield definition._standard_variant(choices, data, weight)
