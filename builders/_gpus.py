@@ -26,9 +26,16 @@ def torch_built_with(kind: str) -> str | None:
     return found and found[1]
 
 
+def _is_loaded(library: str) -> bool:
+    try:
+        return f"/{library}.so".encode() in Path("/proc/self/maps").read_bytes()
+    except OSError:
+        return False
+
+
 class GPUOpBuilder(DeviceOpBuilder):
     torch_build: ClassVar[str]  # the attribute of torch.version that a build for these GPUs sets
-    shares_runtime: ClassVar[bool] = True  # a library links to the same runtime as torch does
+    shared_runtime: ClassVar[str | None] = None  # the library, if any, that kernels link to as the framework does
 
     @classmethod
     @abstractmethod
@@ -55,8 +62,8 @@ class GPUOpBuilder(DeviceOpBuilder):
 
     @classmethod
     def before_loading(cls) -> None:
-        # torch brings its own copy of the runtime. Loaded first, it is the one that the library finds too.
-        if cls.shares_runtime and torch_built_with(cls.torch_build):
+        # A framework brings its own copy of the runtime. Loaded first, it is the one that the library finds too.
+        if cls.shared_runtime and torch_built_with(cls.torch_build) and not _is_loaded(cls.shared_runtime):
             cls.import_framework()
 
     @classmethod

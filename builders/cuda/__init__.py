@@ -17,7 +17,6 @@ class CUDAOpBuilder(GPUOpBuilder):
     collective_library = "nccl"
     visible_devices_variable = "CUDA_VISIBLE_DEVICES"
     stream_attribute = "cuda_stream"
-    shares_runtime = False
     example_target = "sm_80"
     remedy = "`pip install 'opkiln[cuda]'` installs nvcc 13, which also needs g++. For another toolkit, set CUDA_HOME."
     trial_source = "__global__ void kernel() {}\nvoid trial() { kernel<<<1, 1>>>(); }\n"

@@ -19,6 +19,7 @@ class ROCmOpBuilder(GPUOpBuilder):
     collective_library = "nccl"  # torch's name for RCCL
     visible_devices_variable = "HIP_VISIBLE_DEVICES"
     stream_attribute = "cuda_stream"
+    shared_runtime = "libamdhip64"
     example_target = "gfx90a"
     remedy = "Install hipcc from the ROCm release that torch was built with, or set ROCM_PATH to it."
     trial_source = "#include <hip/hip_runtime.h>\n__global__ void kernel() {}\nvoid trial() { kernel<<<1, 1>>>(); }\n"

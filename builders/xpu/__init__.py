@@ -20,6 +20,7 @@ class XPUOpBuilder(GPUOpBuilder):
     collective_library = "xccl"
     visible_devices_variable = "ZE_AFFINITY_MASK"
     stream_attribute = "sycl_queue"
+    shared_runtime = "libsycl"
     example_target = _TARGET
     remedy = (
         "Install the release of Intel's DPC++ compiler that torch was built with "

@@ -58,7 +58,6 @@ class Adapter(ABC):
 
     name: str
     tensor_name: str  # for messages, as in "torch tensor"
-    address: Callable[[Any], int]  # of a tensor's first element
     has_float64 = True  # without it, `op.reference` computes in NumPy, and returns its arrays
 
     # What an adapter must supply.
@@ -69,6 +68,10 @@ class Adapter(ABC):
     @abstractmethod
     def describe(self, tensor: Any, label: str) -> TensorInfo:
         """Raises ArgumentError, naming `label`, for a tensor that no op can take."""
+
+    def address(self, tensor: Any, /) -> int:
+        """Of its first element. Only an adapter whose tensors are all staged can do without this."""
+        raise NotImplementedError
 
     @abstractmethod
     def allocator(self, sizes: tuple[int, ...], dtype: str, device: str) -> Callable[[], Any]:
@@ -187,7 +190,7 @@ def adapter_for(value: object, label: str = "the argument") -> Adapter:
     from opkiln import _registry
     from opkiln._runtime.arguments import type_name
 
-    for package in dict.fromkeys(base.__module__.partition(".")[0] for base in type(value).__mro__[-2::-1]):
+    for package in dict.fromkeys(base.__module__.partition(".")[0] for base in type(value).__mro__[:-1]):
         if package not in _by_name and (adapter_class := _registry.load(_registry.ADAPTERS, package)):
             _by_name[package] = (
                 next((a for a in _by_name.values() if type(a) is adapter_class), None) or adapter_class()

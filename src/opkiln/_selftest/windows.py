@@ -29,7 +29,6 @@ class WindowAdapter(Adapter):
     def __init__(self, inner: Adapter) -> None:
         self.name = f"windows on {inner.name}"
         self._inner = inner
-        self.address = lambda window: inner.address(window.whole) + window.place.offset * SIZES[window.place.dtype]
 
     def owns(self, value: object) -> bool:
         return isinstance(value, Window)
@@ -37,6 +36,9 @@ class WindowAdapter(Adapter):
     def describe(self, tensor: Window, label: str) -> TensorInfo:
         dtype, device, sizes, strides, _ = tensor.place
         return TensorInfo(dtype, sizes, tuple(stride * SIZES[dtype] for stride in strides), device)
+
+    def address(self, tensor: Window) -> int:
+        return self._inner.address(tensor.whole) + tensor.place.offset * SIZES[tensor.place.dtype]
 
     def allocator(self, sizes: tuple[int, ...], dtype: str, device: str) -> Callable[[], Window]:
         allocate = self._inner.allocator(sizes, dtype, device)
