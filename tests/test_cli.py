@@ -1,10 +1,13 @@
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from opkiln._cli.options import parser
 
 USER_OPS = """
 import opkiln
@@ -70,6 +73,15 @@ def test_show_needs_no_compiler(opkiln):
 )
 def test_mistakes_get_a_message(opkiln, arguments, message):
     assert message in opkiln(*arguments, status=1)
+
+
+def test_every_command_explains_its_options_and_its_examples_parse():
+    top = parser()
+    [commands] = [action.choices for action in top._actions if action.dest == "command"]
+    for name, command in commands.items():
+        assert all(action.help or action.dest == "action" for action in command._actions), name
+        examples = re.findall(r"^  opkiln (.*)", command.format_help(), re.MULTILINE)
+        assert {top.parse_args(shlex.split(example)).command for example in examples} == {name}
 
 
 def test_bench_times_catalogue_and_user_ops(opkiln):

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CONTRIBUTING.md"]
+OWN_SUITE = {"paddle", "mindspore", "jax"}  # tests/frameworks runs their samples
 
 
 def samples(page):
@@ -14,7 +15,9 @@ def samples(page):
     return [block for block in blocks if "transformers" not in block]  # tests/models covers those calls
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if samples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if samples(page) and page.stem not in OWN_SUITE], ids=lambda page: page.name
+)
 def test_a_pages_samples_run_in_order(page, tmp_path):
     script = tmp_path / "samples.py"
     script.write_text("\n".join(samples(page)))
