@@ -10,8 +10,13 @@ import textwrap
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
+from opkiln.builders import NPUOpBuilder
 
+from opkiln import _registry
+from opkiln._build import trials
+from opkiln._report import probes
 from processes import Sandbox, is_running, wait_until
 
 USER_OPS = """
@@ -189,6 +194,8 @@ def test_a_prebuilt_op_and_why_one_is_refused(machine):
     text = machine.opkiln("report", "--require", TWICE)
     assert re.search(r"\nmine:twice \.+ \[NO\] \.+ \[OKAY\] \(1\) \.+ buildable\n", text)
     assert re.search(r"\n\(1\) The prebuilt op .* is stale", text)
+    next(machine.site.glob("opkiln_prebuilt/*/manifest.json")).write_text('{"format": 2}')
+    assert re.search(r"\nwheel +opkiln-prebuilt-cpu .*\nproblem +its manifest has format 2", machine.opkiln("report"))
 
 
 def test_a_compiler_that_loses_its_linker_after_a_good_report(machine):
@@ -291,6 +298,41 @@ def test_a_bad_setting_blocks_every_op_as_it_does_a_load(machine, name, value):
     assert op["state"] == "blocked"
     assert f"{name}={value!r}" in op["reason"]
     assert op["reason"] in machine.load_error(**{name: value})
+
+
+def test_frameworks_and_versions_that_disagree_are_shown_without_an_import(machine):
+    def install(distribution, version, *files):
+        record = f"{distribution.replace('-', '_')}-{version}.dist-info"
+        machine.write(f"{record}/METADATA", f"Name: {distribution}\nVersion: {version}\n")
+        machine.write(f"{record}/RECORD", "".join(f"{file},,\n" for file in files))
+        for file in files:
+            machine.write(file, f"open({str(machine.folder / 'imported')!r}, 'w')")
+        return machine.site / record
+
+    for name in ("oar", "absent", "garbled"):
+        machine.write(f"for_{name}-1.dist-info/METADATA", f"Name: for_{name}\nVersion: 1\n")
+        machine.write(f"for_{name}-1.dist-info/entry_points.txt", f"[opkiln.adapters]\n{name} = {name}:Adapter\n")
+    install("oar", "0.1", "not_oar/__init__.py")
+    install("oaroar-gpu", "3.3.0", "oar/__init__.py")
+    (install("garbled", "1", "garbled.py") / "METADATA").write_bytes(b"\xff")
+    install("torch_npu", "2.9.0", "torch_npu/__init__.py")
+    machine.write("cann/compiler/version.info", "Version=8.2.RC1\n")
+    text = machine.opkiln("report", ASCEND_HOME_PATH=machine.site / "cann", LD_LIBRARY_PATH=None)
+    lines = {" ".join(line.split()) for line in text.splitlines()}
+    assert {"oar 3.3.0 (oaroar-gpu)", "absent not installed", "garbled unknown", f"numpy {np.__version__}"} <= lines
+    assert {"CANN 8.2.RC1", "torch_npu 2.9.0"} <= lines
+    assert "but CANN is 8.2.RC1. Upgrade CANN" in text and "Run `source set_env.sh`" in text
+    assert not (machine.folder / "imported").exists()
+
+
+def test_a_device_needs_torch_only_where_there_is_no_other_framework(monkeypatch):
+    installed = {"numpy": Path("numpy.py")}
+    monkeypatch.setattr(probes, "origin", installed.get)
+    monkeypatch.setattr(_registry, "names", lambda group: ["mindspore", "numpy", "torch"])
+    with pytest.raises(trials.Unusable, match="npu devices need torch"):
+        probes.vendor_ops(NPUOpBuilder, 1)
+    installed["mindspore"] = Path("mindspore.py")
+    assert probes.vendor_ops(NPUOpBuilder, 1) == {}
 
 
 def test_a_target_that_builds_but_cannot_be_loaded(machine):

@@ -169,7 +169,9 @@ def test_a_machine_with_no_host_compiler_is_told_so(machine):
 def test_a_host_compiler_that_cannot_link_gives_way(machine):
     machine.toolkit("usr/local/cuda", "12.8")
     machine.host(failure="ld: cannot find crti.o")
-    assert "cannot find crti.o" in builder().reason
+    with pytest.raises(opkiln.BuildError, match=r"cannot find crti\.o") as raised:
+        builder().load()
+    assert str(raised.value) == builder().reason == builder()._environment()["problem"]
     assert str(machine.host("bin/g++-11", 11)) == chosen().linker[0]
 
 

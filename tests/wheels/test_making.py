@@ -62,6 +62,9 @@ def test_an_op_that_fails_to_build_fails_the_command(folder, monkeypatch, capsys
     said = capsys.readouterr().err
     assert "manifest for cpu" in said and "error: planted" in said and str(log) in said
     assert log.with_name("kernels0.c").exists() and not (folder / "out").exists()
+    sandbox.before_compiling("")
+    assert main(["wheel", "own_ops:manifest", "--target", "baseline", "--out", "out"]) == 0
+    assert not log.exists()  # which would make the report call the op blocked
 
 
 @pytest.mark.parametrize(

@@ -16,14 +16,13 @@ from opkiln import _registry, _settings
 from opkiln._build import cache, folders, prebuilt, trials
 from opkiln._errors import OpkilnError, SettingError
 from opkiln._op import OpLike
-from opkiln._report import probes, workers
+from opkiln._report import packages, probes, workers
 from opkiln._report.survey import Finding, Survey, finding
 from opkiln._report.workers import Failed, Step
 from opkiln._sources.builder import SourceBuilder
 from opkiln._version import VERSION
 
 FORMAT = 1
-_PACKAGES = ("torch", "numpy", "ninja")
 _MEND_THE_PLUG_IN = "Mend it, or uninstall its package."
 
 Find = Callable[[], OpLike | SourceBuilder]
@@ -217,6 +216,7 @@ def gather(request: Request) -> dict[str, Any]:
     verdicts = {each["verified"]["passed"] for each in checked}
     if isinstance(torch, Failed):
         torch = {"problem": f"torch was not tried: {torch.what}", "remembered_failure": False}
+    installed = {name: packages.installed(name) for name in [*_registry.names(_registry.ADAPTERS), "ninja"]}
     return {
         "format": FORMAT,
         "opkiln": VERSION,
@@ -227,7 +227,8 @@ def gather(request: Request) -> dict[str, Any]:
         "install_path": str(Path(_settings.__file__).parent),
         "python": platform.python_version(),
         "platform": " ".join([platform.system(), platform.machine(), *filter(None, platform.libc_ver())]),
-        "packages": {package: probes.package_version(package) for package in _PACKAGES},
+        "packages": {name: each and each.version for name, each in installed.items()},
+        "distributions": {name: each and each.distribution for name, each in installed.items()},
         "torch": torch,
         "wheels": [_wheel(wheel) for wheel in prebuilt.installed()],
         "cache": _cache(),

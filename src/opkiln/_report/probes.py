@@ -1,26 +1,26 @@
 """How the report asks compilers and frameworks: as a build does, but with less patience and more memory."""
 
 import contextlib
-import json
 import os
 import sys
 import time
 from collections.abc import Callable, Iterable
 from importlib import import_module, metadata
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
 from opkiln import _registry, _settings
-from opkiln._build import folders, trials
+from opkiln._build import notes, trials
 from opkiln._build.plan import key_of
 from opkiln._builder import OpBuilder
 from opkiln._errors import OpkilnError
 from opkiln._report import workers
+from opkiln._report.packages import origin
 from opkiln._version import VERSION
 
 _QUICK_FAILURE = 0.2  # seconds. One that costs less is simply tried again
 _FAILURE_LASTS = 3600
+_SECTION = "compilers"  # of the cache, where trials keep their answers
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH")
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 _IMPORT_SETTINGS = ("LD_LIBRARY_PATH", "LD_PRELOAD", "ASCEND_HOME_PATH", "ASCEND_OPP_PATH", _AUTOLOAD)
@@ -47,19 +47,16 @@ class Watcher(trials.Watcher):
         return answer
 
     def _answer(self, key: str, ask: Callable[[], Any]) -> Any:
-        place = folders.writable_root() / "compilers"
-        note = place / f"{key_of(key, list(map(_settings.setting, _SEARCH_PATHS)))}.failed"
-        if not self._retries_failures and not (place / f"{key}.json").exists():
-            with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-                failure = json.loads(note.read_bytes())
+        failure_key = key_of("failure", key, list(map(_settings.setting, _SEARCH_PATHS)))
+        if not self._retries_failures and not list(notes.read(_SECTION, key)):
+            for failure in notes.read(_SECTION, failure_key):
                 had_as_long = failure["seconds"] >= self.seconds or not failure["timed_out"]
-                if had_as_long and 0 <= time.time() - note.stat().st_mtime < _FAILURE_LASTS:
+                if had_as_long and 0 <= time.time() - failure["at"] < _FAILURE_LASTS:
                     self.recalled_a_failure = True
-                    return trials.Unusable(str(failure["problem"]))
+                    return trials.Unusable(failure["problem"])
         if self._retries_passes:
             trials.forget(key)
-        with contextlib.suppress(OSError):
-            note.unlink()
+        trials.forget(failure_key)
         started = time.monotonic()
         try:
             return ask()
@@ -67,8 +64,7 @@ class Watcher(trials.Watcher):
             if (took := time.monotonic() - started) > _QUICK_FAILURE:
                 failure = {"problem": str(problem), "seconds": self.seconds, "timed_out": took >= self.seconds}
                 with contextlib.suppress(OSError):
-                    place.mkdir(exist_ok=True)
-                    note.write_text(json.dumps(failure))
+                    notes.write(_SECTION, failure_key, failure | {"at": time.time()})
             return problem
 
     def weighed(self, candidate: str, verdict: Literal["taken", "refused", "not needed"], reason: str) -> None:
@@ -83,20 +79,6 @@ class Watcher(trials.Watcher):
             with contextlib.suppress(OpkilnError):
                 for candidate in candidates:
                     self.weighed(str(candidate), "not needed", "an earlier one works")
-
-
-def package_version(name: str) -> str | None:
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return None
-
-
-def _origin(package: str) -> Path | None:
-    with contextlib.suppress(ImportError, ValueError):
-        if (spec := find_spec(package)) and spec.origin:
-            return Path(spec.origin)
-    return None
 
 
 def _imported(packages: list[str], then: Callable[[], Any], autoload: bool) -> dict[str, Any]:
@@ -136,10 +118,10 @@ def _after_importing(packages: list[str], question: object, then: Callable[[], A
             )
         raise trials.Unusable(f"{packages[-1]} cannot be imported ({problem}). Install it again, or mend that cause.")
 
-    origins = [origin for package in packages if (origin := _origin(package))]
+    origins = list(filter(None, map(origin, packages)))
     searched = [Path(each) for each in (_settings.setting("LD_LIBRARY_PATH") or "").split(os.pathsep) if each]
     # A folder's stamp changes when anything is installed in it.
-    places = [*origins, *(origin.parent.parent for origin in origins), *searched, Path("/etc/ld.so.cache")]
+    places = [*origins, *(each.parent.parent for each in origins), *searched, Path("/etc/ld.so.cache")]
     stamps = trials.stamps(place for place in places if os.access(place, os.F_OK))
     settings = list(map(_settings.setting, _IMPORT_SETTINGS))
     path = [each for each in sys.path if each not in ("", str(Path.cwd()))]
@@ -148,7 +130,7 @@ def _after_importing(packages: list[str], question: object, then: Callable[[], A
 
 def torch_problem(seconds: float) -> str | None:
     """Why torch, which is installed, cannot be imported."""
-    if "torch" in sys.modules or not _origin("torch"):
+    if "torch" in sys.modules or not origin("torch"):
         return None
     try:
         _after_importing(["torch"], None, lambda: None, seconds)
@@ -159,9 +141,11 @@ def torch_problem(seconds: float) -> str | None:
 
 def vendor_ops(backend: type[OpBuilder], seconds: float) -> dict[str, str]:
     """The vendor's name for each of opkiln's own ops that it has. Raises Unusable without the backend's framework."""
+    if not origin("torch") and any(origin(name) for name in _registry.names(_registry.ADAPTERS) if name != "numpy"):
+        return {}  # another framework may make the tensors, and vendor ops are torch's
     packages = list(filter(None, ["torch", getattr(backend, "torch_package", None)]))
     for package in packages:
-        if package not in sys.modules and not _origin(package):
+        if package not in sys.modules and not origin(package):
             raise trials.Unusable(f"{backend.backend} devices need {package}, which is not installed. Install it.")
 
     def names() -> dict[str, str]:

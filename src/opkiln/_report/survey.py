@@ -1,14 +1,13 @@
 """What one backend can do here. It asks the code that a build runs, in a worker, and opens no device."""
 
 import contextlib
-import ctypes
 import json
 import re
 from functools import cached_property
 from typing import Any
 
 from opkiln import _registry, _settings, lang
-from opkiln._build import cache, folders, ninja, prebuilt, trials
+from opkiln._build import cache, folders, ninja, prebuilt, snapshots, trials
 from opkiln._build.obtain import look_up
 from opkiln._build.plan import Recipe
 from opkiln._builder import NotImplementedBuilder, OpBuilder, builder_for
@@ -123,12 +122,13 @@ class Survey:
         while isinstance(found := look_up(recipe), cache.Entry):
             try:
                 if self._is_host:  # loading a device's library would start its runtime
-                    ctypes.CDLL(str(found.library))
+                    snapshots.load(found)
                 return found
             except OSError as error:
-                if not found.wheel:
+                if found.wheel:
+                    prebuilt.pass_over(found, str(error))
+                elif not isinstance(error, snapshots.Changed):
                     raise BuildError(f"its library cannot be loaded ({error}). Run `opkiln cache clear`.") from None
-                prebuilt.pass_over(found, str(error))
         self._check_last_build(recipe)
         return None
 
@@ -156,12 +156,12 @@ class Survey:
     @cached_property
     def _cached_targets(self) -> set[str]:
         targets = set()
-        for folder in cache.entry_folders():
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        for folder in cache.entry_folders():  # cache.read would digest every library
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
                 manifest = json.loads((folder / cache.MANIFEST).read_bytes())
                 if manifest["backend"] == self._name and not manifest["target"].endswith("emulated"):
                     targets.add(manifest["target"])
-        return targets
+        return targets - {""}
 
     def _kernel_for_an_unopened_device(self, builder: OpBuilder) -> Finding:
         """Its target is not known, so a library that is there may or may not serve it."""

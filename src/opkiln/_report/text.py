@@ -28,6 +28,10 @@ def _explanation(found: Finding) -> str:
     return text
 
 
+def _package(name: str, version: str | None, distribution: str | None) -> str:
+    return (version or "not installed") + (f" ({distribution})" if distribution not in (None, name) else "")
+
+
 class _Writer:
     def __init__(self, report: Mapping[str, Any], warnings: bool) -> None:
         self._report, self._warnings = report, warnings
@@ -112,7 +116,10 @@ class _Writer:
         lines = [
             ("opkiln", f"{report['opkiln']} ({report['install_path']})"),
             ("python", f"{report['python']} on {report['platform']}"),
-            *((package, version or "not installed") for package, version in report["packages"].items()),
+            *(
+                (name, _package(name, version, report["distributions"][name]))
+                for name, version in report["packages"].items()
+            ),
             ("problem", report["torch"]["problem"]),
             ("remembered", _REMEMBERED if report["torch"]["remembered_failure"] else None),
         ]
