@@ -69,6 +69,7 @@ class Sandbox:
         self.cache = folder / "cache"
         self.compiler = folder / "wrapped-cc"
         self.environment = {"OPKILN_CACHE_DIR": self.cache, "CC": self.compiler}
+        self.launcher = []  # words before the interpreter's
         self._processes = []
         self._calls, self._hook = folder / "calls", folder / "hook"
         self._calls.touch()
@@ -89,7 +90,7 @@ class Sandbox:
         script = "\n".join(map(textwrap.dedent, (before, PRELUDE, code)))
         log = self.folder / f"output{len(self._processes)}"
         variables = {name: str(value) for name, value in merged.items() if value is not None}
-        self._processes.append(Process([sys.executable, "-c", script], variables, log))
+        self._processes.append(Process([*self.launcher, sys.executable, "-c", script], variables, log))
         return self._processes[-1]
 
     def run(self, code="use()", before="", **environment):

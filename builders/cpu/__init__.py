@@ -66,7 +66,7 @@ def _compiler(target: str) -> compilers.Compiler:
         )
     candidates += compilers.zig_for(machine)
     files = _files("vector/trial.c", "vector/simd.h")
-    files["trial.c"] += _WITHIN_TIER.format(macro=targets.TIERS[target].next_macro, target=target)
+    files["trial.c"] = _WITHIN_TIER.format(macro=targets.TIERS[target].next_macro, target=target) + files["trial.c"]
     trial = compilers.Trial(files, (*_flags(target), "-shared"), ("-lm",), f"__{machine}__")
     remedy = f"Install one (on Debian, `apt install {package}`; anywhere, `pip install 'opkiln[zig]'`), or set CC."
     return compilers.find(candidates, trial, remedy)

@@ -131,8 +131,8 @@ def memory_file(label: str, data: bytes) -> Iterator[Path]:
         path = Path(f"/proc/{Path('/proc/self').readlink()}/fd/{descriptor}")
         if path in _memory_files:
             raise OSError(f"{path} was closed by someone else")
-        with open(descriptor, "wb", closefd=False) as file:
-            file.write(data)
+        if os.write(descriptor, data) != len(data):
+            raise OSError("there is no room for a file in memory")
         fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE)
         yield path
     except BaseException:

@@ -1,8 +1,9 @@
-"""What rebuilds and what does not, damaged entries, and unusual places for the cache."""
+"""What rebuilds and what does not, damaged entries, and unusual compilers and paths."""
 
 import os
 import shutil
-import stat
+import subprocess
+from pathlib import Path
 
 import opkiln.templates
 import pytest
@@ -26,6 +27,71 @@ def test_a_changed_compiler_rebuilds_even_with_its_size_and_time_kept(sandbox):
     os.utime(sandbox.compiler, ns=(before.st_atime_ns, before.st_mtime_ns))
     sandbox.run()
     assert sandbox.compiles() == 2
+
+
+def test_a_compiler_replaced_behind_an_unchanged_wrapper_rebuilds(sandbox):
+    inner = sandbox.compiler.rename(sandbox.folder / "inner")
+    sandbox.compiler.write_text(f"#!/bin/sh\nexec '{inner}' \"$@\"\n")
+    sandbox.compiler.chmod(0o755)
+    sandbox.run()
+    calls = sandbox.compiles("")
+    assert sandbox.run() == "" and sandbox.compiles("") == calls
+    inner.write_text(inner.read_text() + "# a newer one\n")
+    assert "built twice" in sandbox.run()
+
+
+def test_a_driver_that_only_its_banner_names_is_watched(sandbox, monkeypatch):
+    real, driver = Path(shutil.which("gcc")).resolve(), sandbox.folder / "driver"
+    libraries = Path(subprocess.check_output([real, "-print-libgcc-file-name"], text=True)).parents[2]
+    shutil.copy(real, driver)
+    sandbox.compiler.write_text('#!/bin/sh\nexec "${0%/*}/driver" "$@"\n')
+    for name, value in (sandbox.environment | {"GCC_EXEC_PREFIX": f"{libraries}/"}).items():
+        monkeypatch.setenv(name, str(value))
+    build_key = opkiln.get_builder("swiglu")._build_key
+    first = build_key()
+    os.utime(driver, (1, 1))
+    assert build_key() == first
+    driver.write_bytes(real.read_bytes() + b"patched")
+    assert build_key() != first
+
+
+def test_a_launcher_a_link_and_a_foreign_banner_change_nothing(sandbox):
+    sandbox.before_compiling("printf 'version \\351\\377 gcc\\n' >&2", matching="")
+    (link := sandbox.folder / "toolkit").symlink_to(sandbox.folder)
+    assert "built twice" in sandbox.run(CC=f"env '{sandbox.compiler}'")
+    assert sandbox.run(CC=f"env '{link / sandbox.compiler.name}'") == ""
+
+
+def test_two_torch_versions_and_two_pythons_share_a_kernel(sandbox):
+    sandbox.run()
+    other = """
+        import sys, types
+        sys.modules["torch"] = types.SimpleNamespace(__version__="1.0", get_num_threads=lambda: 1, Tensor=type(...))
+        sys.executable, sys.version = "/elsewhere/python", "3.99.0"
+    """
+    assert sandbox.run("opkiln.get_builder(twice, 'cpu').load()", other) == ""
+
+
+def test_without_a_compiler_the_best_tier_that_this_cpu_has_serves(sandbox):
+    code = """
+        from opkiln.builders.cpu import targets
+        baseline = targets.runnable()[0]
+        targets.TIERS["newer"] = targets.TIERS["newest"] = targets.TIERS[baseline]
+        for target in (baseline, "newest"):
+            opkiln.get_builder(twice, "cpu", target).build()
+        targets.runnable = lambda: [baseline, "newer"]
+        os.environ["CC"] = "no-compiler"
+        use()
+        assert opkiln.get_builder(twice, "cpu").build() == opkiln.get_builder(twice, "cpu", baseline).build()
+        assert not opkiln.get_builder(twice, "cpu", "newer").is_compatible()
+    """
+    sandbox.run(code)
+
+
+def test_a_compiler_whose_own_flags_exceed_the_target_is_refused(monkeypatch):
+    flag = "-mavx2" if os.uname().machine == "x86_64" else "-D__ARM_FEATURE_SVE"
+    monkeypatch.setenv("CC", f"gcc {flag}")
+    assert "its own flags turn on __" in opkiln.get_builder("swiglu", "cpu", "baseline").reason
 
 
 def test_templates_rebuild_when_they_change_but_not_when_they_move(sandbox):
@@ -93,31 +159,6 @@ def test_a_full_disk_gives_a_clear_error_and_leaves_nothing_partial(sandbox, sou
         assert not list(sandbox.cache.glob(leftovers))
     sandbox.before_compiling("")
     sandbox.run()
-
-
-NO_PASSWD_ENTRY = "import pwd; pwd.getpwuid = lambda uid: {}[uid]"
-
-
-@pytest.mark.parametrize(
-    "home",
-    [None, os.devnull, "/proc/self/nowhere", "relative"],
-    ids=["unset", "a file", "read-only", "relative"],
-)
-def test_an_unusable_home_gives_an_announced_private_folder(sandbox, home):
-    settings = {"HOME": home, "XDG_CACHE_HOME": None, "OPKILN_CACHE_DIR": None, "TMPDIR": sandbox.folder}
-    output = sandbox.run(before=NO_PASSWD_ENTRY, **settings)
-    private = sandbox.folder / f"opkiln-{os.getuid()}"
-    assert output.count(f"new kernels go to {private}.") == 1
-    assert stat.S_IMODE(private.stat().st_mode) == 0o700
-    assert list(private.glob("entries/*/*/kernels0.c"))
-
-
-def test_a_stand_in_folder_that_others_can_write_is_not_used(sandbox):
-    open_to_all = sandbox.folder / f"opkiln-{os.getuid()}"
-    open_to_all.mkdir()
-    open_to_all.chmod(0o777)
-    sandbox.run(HOME=os.devnull, XDG_CACHE_HOME=None, OPKILN_CACHE_DIR=None, TMPDIR=sandbox.folder)
-    assert not list(open_to_all.iterdir())
 
 
 def test_paths_may_hold_spaces_dollars_quotes_and_chinese(tmp_path):

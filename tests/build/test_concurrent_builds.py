@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from opkiln._build import pruning
 from processes import is_running, wait_until
 
 
@@ -58,6 +59,10 @@ def test_eight_cold_loads_succeed_without_working_locks(sandbox, fault):
     assert not list(sandbox.cache.glob("building/*"))
 
 
+def leftovers(sandbox):
+    return [*sandbox.cache.glob("building/*"), *sandbox.cache.glob("locks/*")]
+
+
 class HeldBuild:
     """A process whose compiler waits until `release`. Later compiles are not held."""
 
@@ -79,7 +84,7 @@ class HeldBuild:
 
 
 @pytest.mark.parametrize("compiler_survives", [False, True])
-def test_the_next_load_finishes_after_a_builder_is_killed(sandbox, compiler_survives):
+def test_the_next_load_finishes_after_a_builder_is_killed(sandbox, own_cache, compiler_survives):
     with HeldBuild(sandbox) as held:
         if compiler_survives:
             os.kill(held.process.pid, signal.SIGKILL)
@@ -87,6 +92,9 @@ def test_the_next_load_finishes_after_a_builder_is_killed(sandbox, compiler_surv
             os.killpg(held.process.pid, signal.SIGKILL)
             os.kill(held.compiler, signal.SIGKILL)
         held.process.finish(-signal.SIGKILL)
+        if not compiler_survives:
+            assert len(leftovers(sandbox)) == 3
+            assert pruning.prune(3600) == 0 and not leftovers(sandbox)
         assert "stuck" not in sandbox.run()
         assert is_running(held.compiler) == compiler_survives
     wait_until(lambda: not is_running(held.compiler))
@@ -102,12 +110,13 @@ def test_ctrl_c_ends_the_compiler_and_leaves_nothing(sandbox, send):
         send(held.process.pid, signal.SIGINT)
         assert "KeyboardInterrupt" in held.process.finish(-signal.SIGINT)
         wait_until(lambda: not is_running(held.compiler))
-    assert not list(sandbox.cache.glob("building/*"))
+    assert not leftovers(sandbox)
     assert "built twice" in sandbox.run()
 
 
-def test_a_waiter_names_the_builder_and_uses_its_result(sandbox):
+def test_a_waiter_names_the_builder_and_uses_its_result(sandbox, own_cache):
     with HeldBuild(sandbox) as held:
+        pruning.prune(3600)  # which must spare its folder and its lock
         waiter = sandbox.start()
         wait_until(lambda: f"waiting for process {held.process.pid} on " in waiter.output)
     held.process.finish()

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from opkiln import _machine, _settings
@@ -60,11 +60,6 @@ def _paths(*names: str) -> str:
     return " ".join(_one_line(name).replace(" ", "$ ").replace(":", "$:").replace("|", "${bar}") for name in names)
 
 
-def _shell_line(command: Sequence[str]) -> str:
-    # Without a quote in it, a first word such as A=b or `if` means something else to the shell.
-    return shlex.join(command) if command[0].startswith("/") else f"''{shlex.join(command)}"
-
-
 def _check_names(plan: BuildPlan) -> None:
     words = {word for step in plan.steps for word in step.command}
     for name in [*plan.files, *(step.output for step in plan.steps)]:
@@ -82,10 +77,9 @@ def script(plan: BuildPlan) -> str:
     _check_names(plan)
     lines = ["bar = |", "rule run", "  command = $line", "  description = $out"]
     for step in plan.steps:
-        lines += [
-            f"build {_paths(step.output)}: run {_paths(*step.inputs)}",
-            f"  line = {_one_line(f'{_shell_line(step.command)} {_TELL_OF_A_KILL}')}",
-        ]
+        # After exec, even a word such as `eval` or A=b names a program.
+        line = _one_line(f"(exec {shlex.join(step.command)}) {_TELL_OF_A_KILL}")
+        lines += [f"build {_paths(step.output)}: run {_paths(*step.inputs)}", f"  line = {line}"]
     return "\n".join(lines) + "\n"
 
 
