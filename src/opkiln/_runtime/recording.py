@@ -39,6 +39,7 @@ class Recording:
         self._call = call
         self.name = call.arguments.definition.name
         self.wanted = tuple(wanted)  # the positions, among the tensors, of those that get a gradient
+        self.is_hand_written = call.arguments.program.gradients is not None  # so plain `results` would not give it
         self._inputs, self._results = len(call.arguments.infos), len(call.arguments.program.results)
 
     @cached_property
@@ -49,9 +50,9 @@ class Recording:
         """For a framework that learns only later which gradients it needs."""
         return Recording(self._call, wanted)
 
-    def results(self, tensors: Sequence[Any], scalars: Sequence[Any]) -> list[Any]:
-        """The forward pass where no backward one will follow."""
-        return self._call.forward(tensors, scalars, False)
+    def results(self, tensors: Sequence[Any], scalars: Sequence[Any], *, plain: bool = False) -> list[Any]:
+        """The forward pass where no backward one will follow. `plain` is as for `backward`."""
+        return (self._call.plain if plain else self._call).forward(tensors, scalars, False)
 
     def forward(self, tensors: Sequence[Any], scalars: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The results, and the tensors to keep for `backward`."""

@@ -122,7 +122,7 @@ class Router:
             if arguments.is_staged:
                 from opkiln._runtime.staging import StagedCall
 
-                return StagedCall(arguments, library, launcher)
+                return StagedCall(arguments, library, launcher, self.allow_fallback)
         except (BuildError, OpNotImplementedError) as error:
             was_tried = not isinstance(error, CannotBuildError | OpNotImplementedError)
             if self._pinned or (was_tried and builder.run_on_hardware):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import struct
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 _LITERAL, _ADDRESS, _ZEROS = 0, 1, 2
 _READ_AS = {"float32": 3, "float64": 4, "int32": 5, "int64": 6}
 
+_Key = tuple[Direction, int, tuple[int, ...], tuple[int, ...]]  # what `StagedCall._plan` takes
+
 
 class Stage(NamedTuple):
     """One call of a shim. It takes the ticket, then the operands, and fills the outputs; all are dense."""
@@ -32,6 +35,10 @@ class Stage(NamedTuple):
     ticket: Any  # a NumPy array of int32, to pass as a constant
     operands: list[Any]
     outputs: list[tuple[tuple[int, ...], str]]  # the shape and dtype of each
+    dtypes: list[str]  # what the kernel reads each operand as
+    saved: int  # so many of the last outputs are only for a backward stage
+    plain: Callable[..., list[Any]]  # from operands to outputs, as plain ops
+    fall_back: Callable[[str], None]  # takes the reason why `plain` replaces the kernel, and warns once or raises
 
 
 class Shim:
@@ -62,15 +69,19 @@ class _Plan(NamedTuple):
     sources: list[tuple[int, int | None]]  # for each buffer; None stands for the next output
     layout: list[int]
     outputs: list[tuple[tuple[int, ...], str]]
+    dtypes: list[str]  # of the tensors among the operands
+    saved: int
 
 
 class StagedCall(Call):
-    def __init__(self, arguments: Arguments, library: Library, launcher: Launcher) -> None:
+    def __init__(
+        self, arguments: Arguments, library: Library, launcher: Launcher, fall_back: Callable[[str], None]
+    ) -> None:
         super().__init__(arguments)
-        self._library, self._launcher = library, launcher
+        self._library, self._launcher, self._fall_back = library, launcher, fall_back
         self._shim = arguments.adapter.shim()
         self._variant = arguments.definition.describe(arguments.variant)
-        self._plans: dict[tuple[Any, ...], _Plan] = {}
+        self._plans: dict[_Key, _Plan] = {}
 
     def forward(self, tensors: Sequence[Any], scalars: Sequence[Any], save: bool) -> list[Any]:
         count = len(self.arguments.buffers) if save else len(tensors) + len(self.arguments.program.results)
@@ -92,7 +103,8 @@ class StagedCall(Call):
         key = (direction, len(tensors), given, made)
         plan = self._plans.get(key) or self._plans.setdefault(key, self._plan(*key))
         operands = [tensors[slot] for slot in given]
-        pairs = zip(self.arguments.program.scalars, self.arguments.numbers(scalars), strict=True)
+        numbers = self.arguments.numbers(scalars)
+        pairs = zip(self.arguments.program.scalars, numbers, strict=True)
         scalar_sources = [self._scalar(kind, value, operands) for kind, value in pairs]
         first_output = 1 + len(operands)
         sources = [
@@ -101,7 +113,21 @@ class StagedCall(Call):
         ] + scalar_sources
         header = (plan.kernel, first_output + len(made), len(sources), len(plan.layout))
         ticket = np.array([*header, *(word for source in sources for word in source), *plan.layout], np.int64)
-        return list(self.arguments.adapter.stage(Stage(plan.name, ticket.view(np.int32), operands, plan.outputs)))
+        adapter = self.arguments.adapter
+        dtypes = plan.dtypes + [adapter.describe(each, "a scalar").dtype for each in operands[len(given) :]]
+        plain = partial(self._as_plain_ops, key, [None if adapter.owns(each) else each for each in numbers])
+        call = plan.name, ticket.view(np.int32), operands, plan.outputs
+        return list(adapter.stage(Stage(*call, dtypes, plan.saved, plain, self._fall_back)))
+
+    def _as_plain_ops(self, key: _Key, literals: list[Any], *operands: Any) -> list[Any]:
+        direction, inputs, given, made = key
+        remaining = iter(operands)
+        tensors = [next(remaining) if slot in given else None for slot in range(inputs)]
+        scalars = [next(remaining) if each is None else each for each in literals]
+        if direction == "forward":
+            return self.plain.forward(tensors, scalars, len(made) > len(self.arguments.program.results))
+        floats = self.arguments.float_positions
+        return self.plain.backward(tensors, scalars, tuple(floats[slot - inputs] for slot in made))
 
     def _scalar(self, kind: str, value: Any, operands: list[Any]) -> tuple[int, int]:
         """A scalar that is itself traced joins the operands."""
@@ -145,4 +171,6 @@ class StagedCall(Call):
             [source(slot) for slot in range(len(passed))],
             list(make_layout(function, passed, strides, arguments.shapes, guide)),
             [(sizes(passed[slot]), passed[slot].dtype) for slot in made],
+            [passed[slot].dtype for slot in given],
+            sum(passed[slot].role == "saved" for slot in made),
         )
