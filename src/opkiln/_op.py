@@ -38,10 +38,36 @@ def intercepted(interceptor: Interceptor | None, function: Callable[..., Any], /
         _interceptor.reset(token)
 
 
-class OpLike(ABC):
-    """What an op and a composite of ops have in common."""
+class _Callable:
+    """An op, a composite, or either as a builder loaded it."""
 
     __name__: str
+    __parse_method__ = "_parsed_by_mindspore"  # names the method that MindSpore's compiler reads in place of __call__
+
+    @property
+    def _parsed_by_mindspore(self) -> Any:
+        if "mindspore" not in sys.modules:  # as when `inspect.getmembers` asks
+            return None
+        from opkiln._adapters.mindspore_graph import parsed_method
+
+        return parsed_method(self, self._function if isinstance(self, Composite) else None)
+
+    def __deepcopy__(self, memo: object) -> _Callable:
+        return self
+
+
+class _Loaded(_Callable):
+    def __init__(self, op: OpLike, through_builder: Interceptor) -> None:
+        functools.update_wrapper(self, op, updated=())
+        self._op, self._through_builder = op, through_builder
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return intercepted(self._through_builder, self._op, *args, **kwargs)
+
+
+class OpLike(_Callable, ABC):
+    """What an op and a composite of ops have in common."""
+
     __qualname__: str
     _ops: tuple[Op, ...]
 
@@ -66,17 +92,10 @@ class OpLike(ABC):
                 dispatchers[op._definition] = Dispatcher(op, builder, checks_first_use=True)
             return dispatchers[op._definition].call(args, kwargs)
 
-        @functools.wraps(self, updated=())
-        def loaded(*args: Any, **kwargs: Any) -> Any:
-            return intercepted(through_builder, self, *args, **kwargs)
-
-        return loaded
+        return _Loaded(self, through_builder)
 
     def __repr__(self) -> str:
         return f"<opkiln op {self.__name__}>"
-
-    def __deepcopy__(self, memo: object) -> OpLike:
-        return self
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         if getattr(sys.modules.get(self.__module__), self.__qualname__, None) is self:

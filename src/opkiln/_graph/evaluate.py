@@ -49,6 +49,10 @@ class PlainOps(ABC):
     def apply(self, op: str, *values: Any) -> Any:
         """An elementwise function of the language, `where` or `stop_gradient`."""
 
+    def operate(self, op: str, *values: Any) -> Any:
+        """An operator of the language, such as "add" or "shift_left"."""
+        return _OPERATORS[op](*values)
+
     @abstractmethod
     def reduce(self, op: str, value: Any, axes: Sizes, identity: float) -> Any:
         """Reduce over at least one axis, keeping the axes."""
@@ -153,7 +157,7 @@ class Evaluator:
     def _compute(self, node: Node, inputs: list[Any], scalars: Sequence[float]) -> Any:
         ops, shapes, dtype = self._ops, self._shapes, self._types[node.kind]
         if node.op in _OPERATORS:
-            return _OPERATORS[node.op](*inputs)
+            return ops.operate(node.op, *inputs)
         if node.op in REDUCTIONS:
             return self._reduce(node, inputs[0])
         match node.op:
