@@ -56,8 +56,8 @@ def _with_any_framework(
                 f"linear_cross_entropy: {name!r} must be a {adapter.tensor_name}, like 'hidden'."
             )
 
-    def losses(hidden: Any, target: Any, weight: Any, *bias: Any) -> Any:
-        logits = hidden @ weight.T + bias[0] if bias else hidden @ weight.T
+    def losses(hidden: Any, target: Any, weight: Any, bias: Any = None) -> Any:
+        logits = ops.linear(hidden, weight, bias)
         return cross_entropy_rows(logits, target, *options, "none", dtype_name(logits.dtype).endswith("16"))
 
     shared = (weight,) if bias is None else (weight, bias)

@@ -72,6 +72,13 @@ class PlainOps(ABC):
     def is_visibly_false(self, condition: Any) -> bool:
         """Whether any element is false, if that can be known without waiting for a device."""
 
+    def assign(self, tensor: Any, value: Any) -> None:
+        tensor[...] = value
+
+    def linear(self, x: Any, weight: Any, bias: Any) -> Any:
+        """For linear_cross_entropy. `bias` may be None."""
+        return x @ weight.T if bias is None else x @ weight.T + bias
+
 
 class Evaluator:
     """Evaluates nodes of one program for one call, with `arithmetic` as the type of its floats."""

@@ -71,7 +71,7 @@ class PlainCall(Call):
         self._reference = reference
         dtypes = arguments.variant.dtypes
         self._in_numpy = reference and not arguments.adapter.has_float64
-        ops = NumPyOps() if self._in_numpy else arguments.adapter.plain_ops(arguments.device)
+        self._ops = ops = NumPyOps() if self._in_numpy else arguments.adapter.plain_ops(arguments.device)
         arithmetic = "float64" if reference or "float64" in dtypes else "float32"
         self._evaluator = Evaluator(arguments.program, arguments.shapes, dtypes, ops, arithmetic)
 
@@ -96,7 +96,7 @@ class PlainCall(Call):
         if self._reference:
             return outputs + list(updates.values())
         for position, value in updates.items():
-            tensors[position][...] = value
+            self._ops.assign(tensors[position], value)
         return outputs
 
     def backward(self, tensors: Sequence[Any], scalars: Sequence[float], wanted: tuple[int, ...]) -> list[Any]:
