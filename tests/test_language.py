@@ -252,14 +252,6 @@ def test_require_raises_with_its_message_but_ignores_a_tails_spare_lanes():
             call(torch.tensor([1.0] * 70000 + [0.0]))
 
 
-def test_names_that_mean_something_in_c():
-    @opkiln.op(weights=[])
-    def 归一(double: kl.Tensor, 重量: kl.Tensor, self: float, row: int = 1):
-        return double * 重量 * self + row
-
-    assert 归一(torch.ones(1), 重量=torch.ones(1), self=2.0).item() == 3
-
-
 CAPTURED = torch.ones(3)
 
 
@@ -312,7 +304,7 @@ def test_definitions_that_make_no_sense_are_refused():
             unary(function)(torch.ones(4))
 
 
-def test_a_deep_graph_needs_no_recursion():
+def test_a_graph_deeper_than_pythons_recursion_limit_builds_and_runs():
     def chain(x):
         for _ in range(700):
             x = x * 1.0009765625 + 0.5

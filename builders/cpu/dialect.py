@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from opkiln._dtypes import INTEGER_RANGES, KERNEL_FLOATS, SIZES
 from opkiln._graph.nodes import COMPARISONS, ELEMENT, HOST, UNIFORM
-from opkiln._lowering.c_text import HOST_TYPES, INFIX, host_expression, identifier, literal, word_member
+from opkiln._lowering.c_text import HOST_TYPES, INFIX, host_expression, literal, word_member
 from opkiln._lowering.instructions import Instruction
 from opkiln._lowering.schedule import Kernel, Loop, Operand, Routine, Store
 
@@ -37,6 +37,9 @@ class VectorC:
 
     def __init__(self, routine: Routine) -> None:
         self._routine = routine
+        # Later loops find their row in the cache, so the costliest of them asks for the next row meanwhile.
+        looped = [kernel.loops for kernel in routine.kernels if kernel.loops]
+        self._prefetching = [max(later, key=_cost, default=first) for first, *later in looped]
 
     def vectors(self, loop: Loop) -> tuple[Vector, ...]:
         """A step works on several vectors, an instruction at a time.
@@ -54,8 +57,7 @@ class VectorC:
         return instruction.name + vector.suffix * (instruction.level == ELEMENT)
 
     def pointer(self, operand: int) -> str:
-        name = identifier(self._routine.operands[operand].buffer.name)
-        return f"p{operand}_{name}"
+        return self._routine.operands[operand].name
 
     def is_optional(self, operand: int) -> bool:
         return self._routine.operands[operand].buffer.role in ("saved", "gradient")
@@ -72,7 +74,7 @@ class VectorC:
         if op in ("neg", "not"):
             return f"{'-' if op == 'neg' else '~'}{names[0]}"
         if instruction.is_total:
-            total = f"block->totals[{self._routine.totals.index(instruction)}].{word_member(instruction)}"
+            total = f"block->totals[{self._routine.totals[instruction]}].{word_member(instruction)}"
             return f"okl_splat_{type}({total})"
         match op:
             case "load":
@@ -146,21 +148,16 @@ class VectorC:
         return f"{guard}okl_store_one({dtype}, {pointer}, {store.values[0].name});"
 
     def prefetches(self, kernel: Kernel, loop: Loop) -> list[str]:
-        """Ask early for what the first loop reads.
-
-        Later loops find their row in the cache, so the costliest of them asks for the next row meanwhile.
-        """
-        first, *later = kernel.loops
-        if loop is not max(later, key=_cost, default=first):
+        """Ask early for what the first loop reads."""
+        if not any(loop is each for each in self._prefetching):
             return []
-        lines = []
+        first, *later = kernel.loops
+        lines, vectors = [], len(self.vectors(loop))
         for number in sorted({each.attribute[0] for each in first.body if each.op == "load"}):
             distance = f"block->operands[{number}].pitch" if later else _PREFETCH_BYTES
             operand = self._routine.operands[number]
             size = SIZES[operand.buffer.dtype] * operand.lanes
-            lines.append(
-                f"okl_prefetch({self.pointer(number)} + j * {size} + {distance}, {len(self.vectors(loop)) * size})"
-            )
+            lines.append(f"okl_prefetch({operand.name} + j * {size} + {distance}, {vectors * size})")
         return lines
 
     def identity(self, reduction: Instruction) -> str:
@@ -172,7 +169,7 @@ class VectorC:
     def running(self, reduction: Instruction) -> str:
         """Where a reduction's value so far is held."""
         if reduction.is_total:
-            return f"block->partials[{self._routine.totals.index(reduction)}].{word_member(reduction)}"
+            return f"block->partials[{self._routine.totals[reduction]}].{word_member(reduction)}"
         return f"{reduction.name}_so_far"
 
     def fold(self, reduction: Instruction, vectors: tuple[Vector, ...]) -> str:

@@ -3,6 +3,7 @@
 from opkiln._build import templates
 from opkiln._lowering import c_text
 from opkiln._lowering.library import LibrarySource
+from opkiln._lowering.sharing import by_lines, shared_evenly
 
 from .dialect import VectorC
 
@@ -19,5 +20,5 @@ def units(source: LibrarySource, count: int) -> dict[str, str]:
         )
         for export in source.routines
     ]
-    shares = templates.shared_evenly(routines, count)
-    return {f"kernels{number}.c": "\n".join(['#include "kernel.h"\n', *share]) for number, share in enumerate(shares)}
+    shares = shared_evenly(by_lines(routines), count)
+    return {f"kernels{number}.c": f'#include "kernel.h"\n\n{share}' for number, share in enumerate(shares)}

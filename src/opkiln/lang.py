@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 from opkiln import _dtypes
 from opkiln._errors import TraceError, suggest
+from opkiln._graph import limits as _limits
 from opkiln._graph.nodes import ELEMENT, ROW, UNIFORM, Node, Shape
 from opkiln._language import values as _values
 from opkiln._language.values import BoolTensor, InOut, IntPerRow, IntTensor, PerRow, Tensor, Value
@@ -158,8 +159,10 @@ def stop_gradient(x: Value) -> Tensor:
 def require(x: Value, condition: Value, message: str) -> Tensor:
     """`x`, if the condition holds everywhere. Else the CPU raises DataError, and a device gives NaN."""
     [node] = _values.promoted(x, at_least="float")
-    graph = _values.current_graph()
-    return Tensor(graph.add("require", node, _condition(condition, "require"), attribute=str(message)))
+    # What a C string cannot carry is spelt out, so that a kernel and the fallback say the same.
+    text = str(message).encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+    _limits.check_message(text)
+    return Tensor(_values.current_graph().add("require", node, _condition(condition, "require"), attribute=text))
 
 
 def _reduce(op: str, x: Value, axis: int | None) -> Tensor:
@@ -234,6 +237,7 @@ def _cut(x: Value, count: int, paired: bool, function: str) -> tuple[Tensor, ...
 def _join(parts: tuple[Value, ...], paired: bool, function: str) -> Tensor:
     if len(parts) < 2:
         raise TraceError(f"kl.{function} takes two or more values, each as its own argument")
+    _limits.check_parts(len(parts))
     nodes = _values.promoted(*parts, at_least="bool")
     joined = _values.current_graph().add("join", *nodes, attribute=(len(nodes), paired))
     casts = {part._storage if isinstance(part, Tensor) and part._is_cast else None for part in parts}
@@ -247,6 +251,7 @@ def split(x: Value, parts: int) -> tuple[Tensor, ...]:
     """Cut the last axis into equal blocks."""
     if not isinstance(parts, int) or parts < 2:
         raise TraceError("kl.split needs a constant number of parts, 2 or more")
+    _limits.check_parts(parts)
     return _cut(x, parts, False, "split")
 
 

@@ -203,7 +203,8 @@ static inline const char *okl_refusal(const okl_routine &routine, const okl_word
     for (int32_t n = 0; n < routine.kernel_count; n++) value_words = okl_greater(value_words, routine.kernels[n].value_words);
     const int64_t words = OKL_RECORDS + OKL_ADDRESSES + routine.operand_count + item.form_words() + value_words;
     if (okl_greater(words, OKL_SUM_AXES + item.rank * OKL_AXIS_WORDS) > OKL_LAUNCH_WORDS)
-        return "its tensors have too many axes that cannot be merged. Pass contiguous tensors of one shape";
+        return "its tensors have too many axes that cannot be merged. Pass contiguous tensors of one shape, "
+               "or split the op if it computes hundreds of scalars";
     for (int32_t n = 0; n < routine.operand_count; n++)
         if (item.address(n) % routine.operands[n].size) return "a tensor's address is not a multiple of its element size";
     return 0;

@@ -13,7 +13,7 @@ from opkiln._graph.buffers import buffers
 
 if TYPE_CHECKING:
     from opkiln._language.definition import Definition
-    from opkiln._lowering.library import Export, LibrarySource
+    from opkiln._lowering.library import LibrarySource
 
 _FIXED_LAUNCH_WORDS = 12  # of templates/device/launch.h, before any operand or value
 _USUAL_RANK = 3
@@ -29,24 +29,22 @@ class Family(ABC):
 
     folder: ClassVar[str]  # in opkiln.templates, and in this package
 
-    def _routine(self, export: Export) -> str:
-        """A family supplies this, or else `_pieces`."""
-        raise NotImplementedError
-
     @abstractmethod
     def _prelude(self, source: LibrarySource) -> list[str]:
         """The lines between the chip's header and the routines."""
 
-    def _pieces(self, source: LibrarySource) -> list[str]:
-        """The texts that are shared out among the files."""
-        return [self._routine(export) for export in source.routines]
+    @abstractmethod
+    def _pieces(self, source: LibrarySource) -> dict[str, int]:
+        """The texts that are shared out among the files, each with what it costs to compile."""
 
     def _files(self, source: LibrarySource) -> dict[str, str]:
+        from opkiln._lowering.sharing import shared_evenly
+
         macros = [("OKL_LAUNCH_WORDS", self.launch_bytes // 8), *self.macros]
         head = [f"#define {name} {value}" for name, value in macros]
         head += [f'#include "{self.header.name}"', *self._prelude(source), ""]
-        shares = templates.shared_evenly(self._pieces(source), self.units)
-        files = {f"kernels{number}{self.suffix}": "\n".join(head + share) for number, share in enumerate(shares)}
+        shares = shared_evenly(self._pieces(source), self.units)
+        files = {f"kernels{number}{self.suffix}": "\n".join([*head, share]) for number, share in enumerate(shares)}
         files |= {"abi.h": templates.text("abi.h"), **templates.headers("device"), **templates.headers(self.folder)}
         return files | {self.header.name: self.header.read_text(encoding="utf-8")}
 

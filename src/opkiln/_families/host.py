@@ -17,7 +17,6 @@ class HostCode:
     """A splat of a constant is for the device code to spell. Every other has a slot in its launch's values."""
 
     def __init__(self, routine: Routine) -> None:
-        self._routine = routine
         self.slots = [self._slots(kernel) for kernel in routine.kernels]
         self.has_sums = any(each.buffer.role == "gradient" and each.level == ELEMENT for each in routine.operands)
 
@@ -46,9 +45,6 @@ class HostCode:
     def operand_entry(self, operand: Operand) -> str:
         dtype = operand.buffer.dtype
         return f"{{{operand.position}, {dtype_name(dtype)}, {SIZES[dtype]}, {operand.lanes}}}"
-
-    def operand_name(self, number: int) -> str:
-        return f"p{number}_{c_text.identifier(self._routine.operands[number].buffer.name)}"
 
     def runs_once(self, kernel: Kernel) -> bool:
         return kernel.level == UNIFORM

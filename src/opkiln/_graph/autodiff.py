@@ -46,12 +46,16 @@ def backward(program: Program) -> Backward:
                 gradients[position] = tuple(
                     graph.expand(graph.reduce("sum", value, level), tensor.form.shape) for value in values
                 )
-        reads = {
-            position: frozenset(node.attribute[0] for node in ancestors(values) if node.op == "load")
-            for position, values in gradients.items()
-        }
-        _derived[program] = Backward(gradients, reads)
+        _derived[program] = Backward(gradients, _reads(gradients))
     return _derived[program]
+
+
+def _reads(gradients: dict[int, tuple[Node, ...]]) -> dict[int, frozenset[int]]:
+    loads: dict[Node, frozenset[int]] = {}
+    for node in ancestors(value for values in gradients.values() for value in values):
+        own = frozenset(node.attribute[:1] if node.op == "load" else ())
+        loads[node] = own.union(*(loads[source] for source in node.inputs))
+    return {position: frozenset().union(*map(loads.__getitem__, values)) for position, values in gradients.items()}
 
 
 def _is_square(node: Node) -> bool:

@@ -71,6 +71,10 @@ class Graph:
     def __init__(self) -> None:
         self._nodes: dict[tuple[Any, ...], Node] = {}
 
+    @property
+    def size(self) -> int:
+        return len(self._nodes)
+
     def add(
         self,
         op: str,

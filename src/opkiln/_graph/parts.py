@@ -7,6 +7,7 @@ as n views, its arithmetic is done n times, and its reductions combine n partial
 from collections.abc import Iterable
 
 from opkiln._errors import TraceError
+from opkiln._graph import limits
 from opkiln._graph.nodes import ELEMENT, REDUCTIONS, Graph, Node, ancestors
 
 Cut = tuple[int, bool]  # the number of parts, and whether they interleave
@@ -27,6 +28,7 @@ class Parts:
         self._find_cuts(nodes, pairs)
         for node in nodes:
             self._parts[node] = self._rewrite(node)
+            limits.check_values(self.graph)
 
     def cut(self, node: Node) -> Cut:
         return self._cuts.get(self._leader(node), WHOLE)

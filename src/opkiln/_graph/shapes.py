@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 
 from opkiln._errors import ArgumentError
+from opkiln._graph import limits
 from opkiln._graph.nodes import ROW, Shape
 from opkiln._graph.program import Form, Program
 
@@ -38,6 +39,7 @@ class Shapes:
         self._views: list[Sizes] = []
         domain: Sizes = ()
         for tensor, sizes, label in zip(program.inputs, given, labels, strict=True):
+            limits.check_axes(len(sizes), label)
             form = tensor.form
             if form.parts > 1 and (not sizes or sizes[-1] % form.parts):
                 raise ArgumentError(f"{label} has shape {sizes}, but its last axis must be a multiple of {form.parts}.")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from opkiln._dtypes import DEFAULTS, KINDS
 from opkiln._errors import ArgumentError, TraceError, suggest
+from opkiln._graph.limits import LimitError
 from opkiln._graph.program import Program
 from opkiln._language.signature import REQUIRED, Parameter, Signature, Structure
 from opkiln._language.trace import trace
@@ -40,7 +41,6 @@ class Definition:
     ) -> None:
         self.function = function
         self.gradient = gradient
-        self.weights = weights
         self.standard = standard
         self.name = function.__name__
         try:
@@ -50,6 +50,7 @@ class Definition:
                     raise TraceError(f"it has no argument {name!r}. {suggest(name, self.signature.names)[:-1]}")
         except TraceError as error:
             raise TraceError(f"op {self.name!r}: {error}.") from None
+        self.weights = self._default_weights() if weights is None else weights
         self._traces: dict[Structure, Program | TraceError] = {}
         self._tracing = threading.RLock()
 
@@ -67,9 +68,11 @@ class Definition:
             if self._traces:
                 return
             traces: dict[Structure, Program | TraceError] = {}
-            for structure in list(self.signature.structures()):
+            for structure in self.signature.structures():
                 try:
                     traces[structure] = trace(self.function, self.gradient, self.signature, structure)
+                except LimitError:
+                    raise
                 except TraceError as error:
                     traces[structure] = error
             if not any(isinstance(traced, Program) for traced in traces.values()):
@@ -97,9 +100,8 @@ class Definition:
 
     @cached_property
     def standard_variants(self) -> tuple[Variant, ...]:
-        weights = self._default_weights() if self.weights is None else self.weights
         variants = [
-            self._standard_variant(choices, weights, *precision)
+            self._standard_variant(choices, *precision)
             for choices in self.standard or [{}]
             for precision in _STANDARD_PRECISIONS
         ]
@@ -110,7 +112,7 @@ class Definition:
         state = [each.name for each in floats if each.mutable]
         return state if 0 < len(state) < len(floats) else [each.name for each in floats[1:]]
 
-    def _standard_variant(self, choices: Mapping[str, Any], weights: Sequence[str], data: str, weight: str) -> Variant:
+    def _standard_variant(self, choices: Mapping[str, Any], data: str, weight: str) -> Variant:
         def value(parameter: Parameter) -> Any:
             if parameter.name in choices:
                 return choices[parameter.name]
@@ -132,7 +134,7 @@ class Definition:
                     raise TraceError(f"op {self.name!r}: {parameter.name!r} cannot have the dtype {chosen!r}.")
                 dtypes.append(chosen)
             elif parameter.is_float_tensor:
-                dtypes.append(weight if parameter.name in weights else data)
+                dtypes.append(weight if parameter.name in self.weights else data)
             else:
                 dtypes.append(DEFAULTS[parameter.kind])
         return Variant(structure, tuple(dtypes))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import math
 import types
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,9 +13,9 @@ from typing import Any, Literal, NamedTuple
 from opkiln import lang
 from opkiln._dtypes import Kind
 from opkiln._errors import ArgumentError, TraceError, suggest
+from opkiln._graph import limits
 
 REQUIRED: Any = inspect.Parameter.empty
-MOST_STRUCTURES = 1024
 
 # The values of an op's compile-time arguments, and whether each optional one is present.
 Structure = tuple[Any, ...]
@@ -90,6 +91,7 @@ class Signature:
     def __init__(self, function: Callable[..., Any], device_scalars: frozenset[str] = frozenset()) -> None:
         annotations = _annotations(function)
         given = inspect.signature(function).parameters.values()
+        limits.check_arguments(len(given))
         declared = [_parameter(each, annotations.get(each.name)) for each in given]
         self.parameters = tuple(
             each._replace(role="tensor", is_device_scalar=True) if each.name in device_scalars else each
@@ -100,6 +102,8 @@ class Signature:
         self.positional = sum(each.kind != each.KEYWORD_ONLY for each in given)
         self._required = max((n + 1 for n, each in enumerate(given) if each.default is REQUIRED), default=0)
         self.structural = self.positions(lambda each: each.role == "option" or each.optional)
+        self._choices = [self.parameters[position].choices or (False, True) for position in self.structural]
+        limits.check_structures(math.prod(map(len, self._choices)))
         leads = [n for n, each in enumerate(declared) if each.role == "tensor" and not (each.optional or each.per_row)]
         if not leads:
             raise TraceError("an op needs at least one tensor argument that is neither optional nor per row")
@@ -146,14 +150,7 @@ class Signature:
         return tuple(chosen)
 
     def structures(self) -> Iterator[Structure]:
-        options = [self.parameters[position].choices or (False, True) for position in self.structural]
-        for count, structure in enumerate(itertools.product(*options)):
-            if count == MOST_STRUCTURES:
-                raise TraceError(
-                    f"its bool, Literal and optional arguments have more than {MOST_STRUCTURES} "
-                    "combinations. Annotate some as kl.Flag, which is a run-time value"
-                )
-            yield structure
+        return itertools.product(*self._choices)
 
     def present(self, structure: Structure, role: str) -> tuple[int, ...]:
         """The positions of the tensors, or of the scalars, that a call with this structure has."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from opkiln._dtypes import DEFAULTS
 from opkiln._errors import TraceError
+from opkiln._graph import limits
 from opkiln._graph.nodes import ELEMENT, ROW, UNIFORM, Graph, Node, Shape
 from opkiln._graph.parts import Parts
 from opkiln._graph.program import DtypeRule, Form, Input, Output, Program
@@ -47,7 +48,8 @@ def _located(error: Exception, function: Callable[..., Any]) -> TraceError:
         place = f"{own[-1].filename}:{own[-1].lineno}\n    {own[-1].line}".rstrip()
     else:
         place = f"{code.co_filename}:{code.co_firstlineno}"
-    return TraceError(f"op {function.__name__!r} cannot be traced: {problem}\n  at {place}")
+    kind = type(error) if isinstance(error, TraceError) else TraceError
+    return kind(f"op {function.__name__!r} cannot be traced: {problem}\n  at {place}")
 
 
 def _as_tuple(returned: Any) -> tuple[Any, ...]:
@@ -91,6 +93,7 @@ class _Trace:
     def run(self, function: Callable[..., Any], gradient: Callable[..., Any] | None) -> Program:
         arguments = self._arguments()
         returned = self._signature.apply(function, list(arguments.values()))
+        limits.check_results(len(_as_tuple(returned)))
         results = [value if isinstance(value, Tensor) else Tensor(node_of(value)) for value in _as_tuple(returned)]
         nodes = [node_of(result) for result in results]
         updates = {
@@ -104,7 +107,9 @@ class _Trace:
         returns_tuple = isinstance(returned, tuple | list)
         gradients = self._gradients(gradient, nodes, returns_tuple) if gradient else {}
 
-        parts = Parts([*self._loads, *nodes, *updates.values(), *gradients.values()], self._alike)
+        roots = [*nodes, *updates.values(), *gradients.values()]
+        parts = Parts([*self._loads, *roots], self._alike)
+        limits.check_reductions(value for root in roots for value in parts.of(root))
         inputs = [
             Input(tensor.name, tensor.kind, Form(load.shape, *parts.cut(load), tensor.per_row), n in updates)
             for n, (tensor, load) in enumerate(zip(self._tensors, self._loads, strict=True))

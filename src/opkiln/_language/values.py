@@ -9,6 +9,7 @@ from typing import NoReturn, TypeAlias
 
 from opkiln._dtypes import INTEGER_RANGES, Kind
 from opkiln._errors import TraceError
+from opkiln._graph import limits
 from opkiln._graph.nodes import COMPARISONS, Graph, Node
 from opkiln._graph.program import DtypeRule
 
@@ -25,6 +26,7 @@ class Tensor:
 
     def __init__(self, node: Node, storage: DtypeRule | None = None, is_cast: bool = False) -> None:
         self._graph = current_graph()
+        limits.check_values(self._graph)  # here, so that a runaway loop is stopped as it runs
         self._node = node
         self._storage = storage  # the dtype that `like=` takes from this value
         self._is_cast = is_cast  # whether a result also takes it

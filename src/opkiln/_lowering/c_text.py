@@ -24,11 +24,8 @@ def literal(value: str | int) -> str:
 
 
 def comment(text: str) -> str:
-    return re.sub(r"[^\w ,=:'.-]", "?", text, flags=re.ASCII)
-
-
-def identifier(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9]+", "_", text)
+    """An op's own words reach its source only through this, or as a string literal."""
+    return re.sub(r"[^\w ,=:'.-]", lambda found: f"<{ord(found[0]):x}>", text, flags=re.ASCII)
 
 
 def word_member(instruction: Instruction) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, Literal
 
 from opkiln._dtypes import INTEGER_RANGES, KINDS
@@ -13,6 +14,7 @@ from opkiln._lowering.ranges import INT32, MOST_COLUMNS, Range, fits, value_rang
 
 # On the host, values are f64, i64 or bool. Elsewhere they are f32, i32, i64 or bool.
 Type = Literal["f64", "f32", "i64", "i32", "bool"]
+_HOST_TYPES: dict[str, Type] = {"float": "f64", "int": "i64", "bool": "bool"}
 
 
 class Instruction:
@@ -53,7 +55,7 @@ class Translator:
     """Translates the nodes of one program, for one list of buffers.
 
     Attributes change meaning on the way: a load has (operand, lane), a reduction the level of the
-    loop that it runs in, an extent its position in `extents`, and a require its place in `messages`.
+    loop that it runs in, an extent its number in `extents`, and a require its number in `messages`.
     """
 
     def __init__(self, program: Program, buffers: Sequence[Buffer], use_saved: bool, fused: dict[Node, int]) -> None:
@@ -61,11 +63,12 @@ class Translator:
         self._program = program
         self._buffers = buffers
         self._dtypes = [buffer.dtype for buffer in buffers]
+        self._first_operands = list(accumulate((buffer.operands for buffer in buffers), initial=0))
         self._made: dict[tuple[Any, ...], Instruction] = {}
         self._translated: dict[Node, Instruction] = {}
         self._ranges: dict[Instruction, Range] = {}
-        self.extents: list[tuple[str, Shape]] = []
-        self.messages: list[str] = []
+        self.extents: dict[tuple[str, Shape], int] = {}
+        self.messages: dict[str, int] = {}
         self._saved: dict[Node, int] = {}
         if use_saved:
             positions = [position for position, buffer in enumerate(buffers) if buffer.role == "saved"]
@@ -73,7 +76,7 @@ class Translator:
 
     def operand(self, position: int, part: int) -> tuple[int, int]:
         """The operand that holds a part of a buffer, and the lane of that part if they interleave."""
-        first = sum(buffer.operands for buffer in self._buffers[:position])
+        first = self._first_operands[position]
         return (first, part) if self._buffers[position].form.paired else (first + part, 0)
 
     def stored(self, node: Node, position: int) -> Instruction:
@@ -137,9 +140,8 @@ class Translator:
             case "scalar":
                 return self._make("scalar", _HOST_TYPES[node.kind], attribute=node.attribute)
             case "width" | "count" | "given":
-                if (node.op, node.attribute) not in self.extents:
-                    self.extents.append((node.op, node.attribute))
-                return self._make("extent", "i64", attribute=self.extents.index((node.op, node.attribute)))
+                number = self.extents.setdefault((node.op, node.attribute), len(self.extents))
+                return self._make("extent", "i64", attribute=number)
             case "column":
                 return self._column(node)
             case "expand" | "stop_gradient":
@@ -147,10 +149,9 @@ class Translator:
             case "cast":
                 return self._cast(inputs[0], resolve_dtype(node.attribute, self._dtypes))
             case "require":
-                if node.attribute not in self.messages:
-                    self.messages.append(node.attribute)
+                number = self.messages.setdefault(node.attribute, len(self.messages))
                 value, condition = self._as(inputs[0], "f32"), self._as(inputs[1], "bool")
-                return self._make("require", "f32", value, condition, attribute=self.messages.index(node.attribute))
+                return self._make("require", "f32", value, condition, attribute=number)
         return self._elementwise(node.op, node.kind, inputs)
 
     def _elementwise(self, op: str, kind: str, inputs: list[Instruction]) -> Instruction:
@@ -234,9 +235,6 @@ class Translator:
         visits = graph.convert(visits, "float")
         factor = graph.add("div", graph.const(1), visits) if op == "mul" else visits
         return self._elementwise(op, "float", [value, self._value(factor)])
-
-
-_HOST_TYPES: dict[str, Type] = {"float": "f64", "int": "i64", "bool": "bool"}
 
 
 def storage_type(dtype: str) -> Type:

@@ -32,7 +32,7 @@ def _describe_operand(routine: Routine, number: int) -> list[int]:
 
 def lower(definition: Definition, variants: Sequence[Variant]) -> LibrarySource:
     source = LibrarySource([], {})
-    weights = frozenset(definition._default_weights() if definition.weights is None else definition.weights)
+    weights = frozenset(definition.weights)
     for number, variant in enumerate(variants):
         program, name = definition.program(variant.structure), definition.describe(variant)
         directions: list[Direction] = ["forward", "backward"] if program.differentiable else ["forward"]

@@ -11,6 +11,7 @@ from opkiln._graph import autodiff
 from opkiln._graph.buffers import Buffer, Direction, buffers
 from opkiln._graph.nodes import ELEMENT, HOST, REDUCTIONS, ROW, UNIFORM, Shape, ancestors
 from opkiln._graph.program import Program
+from opkiln._lowering.c_text import comment
 from opkiln._lowering.fusion import fused_products
 from opkiln._lowering.instructions import Instruction, Translator
 
@@ -21,8 +22,19 @@ _COSTLY = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "
 class Operand(NamedTuple):
     """A strided view that kernels read or write."""
 
+    number: int
     position: int  # of its buffer
     buffer: Buffer
+
+    @property
+    def name(self) -> str:
+        """In generated code, where an argument's own name may appear only as a `comment`."""
+        is_argument = self.buffer.role in ("input", "gradient")
+        return f"p{self.number}_{self.buffer.role if is_argument else self.buffer.name}"
+
+    @property
+    def comment(self) -> str:
+        return f"/* {self.name}: {comment(self.buffer.name)} */"
 
     @property
     def level(self) -> int:
@@ -48,6 +60,12 @@ class Loop(NamedTuple):
     stores: list[Store]
     after: list[Instruction]
 
+    @property
+    def whole_body(self) -> list[Instruction]:
+        """The body for a machine that keeps nothing from an earlier loop."""
+        roots = [reduction.inputs[0] for reduction in self.reductions] + _values(self.stores)
+        return [each for each in ancestors(roots, lambda each: each.level < ELEMENT) if each.level == ELEMENT]
+
 
 class Kernel(NamedTuple):
     level: int  # UNIFORM for a kernel that runs once, whatever the shapes
@@ -58,7 +76,7 @@ class Kernel(NamedTuple):
     row_totals: list[Instruction]  # whole-tensor reductions of one value per row
     stores: list[Store]  # one value per row, or per call
     totals: list[Instruction]  # every whole-tensor reduction that it computes
-    kept: list[Instruction]
+    kept: dict[Instruction, int]  # each with the number of its row buffer
     reads: frozenset[int]
     writes: frozenset[int]
 
@@ -74,7 +92,7 @@ class Routine(NamedTuple):
     operands: list[Operand]
     scalars: int
     kernels: list[Kernel]
-    totals: list[Instruction]
+    totals: dict[Instruction, int]  # each with its number
     extents: list[tuple[str, Shape]]
     messages: list[str]
     has_rows: bool  # some value is per row, so a row is never cut
@@ -83,7 +101,8 @@ class Routine(NamedTuple):
 
 def schedule(program: Program, dtypes: Sequence[str], direction: Direction) -> Routine:
     passed = buffers(program, dtypes, direction)
-    operands = [Operand(n, buffer) for n, buffer in enumerate(passed) for _ in range(buffer.operands)]
+    owners = [position for position, buffer in enumerate(passed) for _ in range(buffer.operands)]
+    operands = [Operand(number, position, passed[position]) for number, position in enumerate(owners)]
     if direction == "forward":
         outputs = [result.values for result in program.results] + [(node,) for node in program.saved]
     else:
@@ -101,7 +120,7 @@ def schedule(program: Program, dtypes: Sequence[str], direction: Direction) -> R
     everything = ancestors(_values(stores))
     totals = [each for each in everything if each.is_total]
     per_call = [store for store in stores if operands[store.operand].level == UNIFORM]
-    looped = [store for store in stores if store not in per_call]
+    looped = [store for store in stores if operands[store.operand].level != UNIFORM]
     last = max([value.stage for value in _values(looped)] + [total.stage - 1 for total in totals], default=-1)
 
     def stage_of(store: Store) -> int:
@@ -128,9 +147,9 @@ def schedule(program: Program, dtypes: Sequence[str], direction: Direction) -> R
         operands,
         len(program.scalars),
         kernels,
-        totals,
-        translator.extents,
-        translator.messages,
+        {total: number for number, total in enumerate(totals)},
+        list(translator.extents),
+        list(translator.messages),
         has_rows,
         has_columns,
     )
@@ -149,7 +168,7 @@ def _kernel(level: int, stores: list[Store], totals: list[Instruction], operands
     element_stores = [store for store in stores if operands[store.operand].level == ELEMENT]
 
     loops: list[Loop] = []
-    kept: list[Instruction] = []
+    kept: dict[Instruction, int] = {}
     costly: dict[Instruction, Loop] = {}  # each with the loop that first computes it
     for number, folded in enumerate(reductions):
         stored = element_stores if number == depth else []
@@ -163,7 +182,7 @@ def _kernel(level: int, stores: list[Store], totals: list[Instruction], operands
         loops.append(Loop(reloads, body, [], folded, stored, after))
         for each in reloads:
             if each not in kept:
-                kept.append(each)
+                kept[each] = len(kept)
                 costly[each].keeps.append(each)
         costly.update((each, loops[-1]) for each in body if each.op in _COSTLY)
     return Kernel(
@@ -173,7 +192,7 @@ def _kernel(level: int, stores: list[Store], totals: list[Instruction], operands
         before=[each for each in rows if each.depth == 0],
         loops=loops,
         row_totals=[total for total in totals if total.attribute == ROW],
-        stores=[store for store in stores if store not in element_stores],
+        stores=[store for store in stores if operands[store.operand].level != ELEMENT],
         totals=totals,
         kept=kept,
         reads=frozenset(each.attribute[0] for each in needed if each.op == "load"),

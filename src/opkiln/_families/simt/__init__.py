@@ -20,7 +20,7 @@ class SimtFamily(Family):
     def _prelude(self, source: LibrarySource) -> list[str]:
         return ['#include "simt.h"']
 
-    def _pieces(self, source: LibrarySource) -> list[str]:
-        from opkiln._families.simt.library import units
+    def _pieces(self, source: LibrarySource) -> dict[str, int]:
+        from opkiln._families.simt.library import pieces
 
-        return units(source.routines, self.units)
+        return pieces(source.routines)

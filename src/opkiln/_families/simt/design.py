@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from opkiln._dtypes import SIZES
-from opkiln._graph.nodes import ELEMENT, UNIFORM, ancestors
+from opkiln._graph.nodes import ELEMENT, UNIFORM
 from opkiln._lowering.instructions import Instruction
 from opkiln._lowering.schedule import Kernel, Loop, Routine, Store
 
@@ -55,7 +55,7 @@ class Design:
         written = {number for kernel in kernels for number in kernel.writes}
         used = written.union(*(kernel.reads for kernel in kernels))
         operands = {n: each.buffer for n, each in enumerate(routine.operands) if n in used and each.level == ELEMENT}
-        self._weights = {n for n, each in operands.items() if each.name in weights and n not in written}
+        self._weights = {n for n, each in operands.items() if each.role == "input" and each.name in weights} - written
         self.gradients = [n for n, each in operands.items() if each.role == "gradient"]
         summed = [n for n in self.gradients if operands[n].name.removeprefix("grad_") in weights]
         self.summed = summed if len(summed) <= _MOST_SUMMED else []
@@ -109,11 +109,7 @@ class Design:
 
     def sweeps(self, kernel: Kernel) -> list[Sweep]:
         """The CPU keeps costly values for a later pass. Here they are computed again: registers are dearer."""
-        bodies = []
-        for loop in kernel.loops:
-            roots = [each.inputs[0] for each in loop.reductions] + [v for store in loop.stores for v in store.values]
-            reached = ancestors(roots, lambda each: each.level < ELEMENT)
-            bodies.append([each for each in reached if each.level == ELEMENT])
+        bodies = [loop.whole_body for loop in kernel.loops]
         reads = [{each.attribute[0] for each in body if each.op == "load"} for body in bodies]
         peaks = [None, *map(_running_peak, kernel.loops, kernel.loops[1:])]
         later = set[int]().union(*reads[1:])

@@ -22,7 +22,6 @@ class KernelCode:
         self.kernel = kernel = design.routine.kernels[number]
         self.operands = operands = design.routine.operands
         self.general = general
-        self.name = host.operand_name
         self.index = "int64_t" if general else "int32_t"
         self.whole_index = self.index if design.whole_rows else "int64_t"  # spans a row, not just a block's share
         self.pack, self.slots = (1, design.general_slots) if general else (design.pack, design.slots)
@@ -41,15 +40,14 @@ class KernelCode:
         self.steps = [Step(self, is_edge=False), *([] if self.guide is None else [Step(self, is_edge=True)])]
 
         # Scalars are read from the launch again for each row, which is cheaper than the registers to keep them.
-        splats = [each for each in kernel.uniform if each in self._value_slots and kernel.level != UNIFORM]
+        splats = {} if kernel.level == UNIFORM else self._value_slots
         derived = [each for each in kernel.uniform if each not in splats]
+        sources = {source for each in derived if not each.is_total for source in each.inputs}
         in_rows = [*kernel.before, *kernel.totals, *(v for s in sweeps for v in s.body + s.reductions + s.after)]
         stores = [*kernel.stores, *(store for sweep in sweeps for store in sweep.stores)]
         used = {source for each in in_rows for source in each.inputs}.union(*(store.values for store in stores))
-        self.per_row = [each for each in splats if each in used]
-        self.per_block = [
-            v for v in kernel.uniform if v in derived or any(v in each.inputs for each in derived if not each.is_total)
-        ]
+        self.per_row = [each for each in kernel.uniform if each in splats and each in used]
+        self.per_block = [each for each in kernel.uniform if each not in splats or each in sources]
         # Loads first, so that none waits behind arithmetic on another.
         self.before = sorted(kernel.before, key=lambda each: each.op != "load")
         self.earlier_totals = [each for each in kernel.uniform if each.is_total]
@@ -59,6 +57,9 @@ class KernelCode:
         visited = {*kernel.row_operands, *([] if self.guide is None else [self.guide])} - {*self.found_late}
         self._leaders = {operands[number].position: number for number in sorted(visited, reverse=True)}
         self.leaders = sorted(self._leaders.values())
+
+    def name(self, number: int) -> str:
+        return self.operands[number].name
 
     def dtype(self, number: int) -> str:
         return "OKL_ANY_FLOAT" if number in self._varying else dtype_name(self.operands[number].buffer.dtype)

@@ -9,7 +9,7 @@ from opkiln._dtypes import KERNEL_FLOATS
 from opkiln._families.host import HostCode
 from opkiln._families.simt.design import Design
 from opkiln._families.simt.kernel import KernelCode
-from opkiln._lowering.c_text import comment, identifier
+from opkiln._lowering.c_text import comment
 from opkiln._lowering.library import Export
 
 _NAME = "@name@"
@@ -40,9 +40,8 @@ class _Routine:
         code = KernelCode(self._design, self.host, number, general, varying)
         text = templates.render("simt/kernel.j2", k=code, struct=_NAME, **self._context)
         # SYCL finds kernels by name across all the libraries of a process, so a name must stand for one text.
-        digest = key_of(text, "" if general else self.export.symbol)[:10]
-        stem = identifier(self.export.title.partition(":")[0])
-        name = f"okl_{stem}_{digest}_{'general' if general else 'vector'}{number}"
+        stem = f"okl_general{number}" if general else f"{self.export.symbol}_vector{number}"
+        name = f"{stem}_{key_of(text)[:10]}"
         columns = sum(step.slots * step.pack for step in code.steps)
         work = sum(len(sweep.body) + len(sweep.reductions) + len(sweep.stores) for sweep in code.sweeps)
         cost = _KERNEL_COST + (columns + 8) * work + len(code.summed) * (code.slots + 1) * _SUMMED_SLOT_COST
@@ -78,14 +77,10 @@ def _general_kernels(routines: Sequence[_Routine]) -> list[tuple[str, int]]:
     return list(shared.values())
 
 
-def units(exports: Sequence[Export], count: int) -> list[str]:
-    """At most `count` texts, which take about as long to compile."""
+def pieces(exports: Sequence[Export]) -> dict[str, int]:
+    """Texts that may go in different files, each with what it costs to compile."""
     routines = [_Routine(export) for export in exports]
     generals = _general_kernels(routines)
     has_sums = any(routine.host.has_sums for routine in routines)
     host = ('#include "sum.h"\n', _HOST_COST + _SUM_COST) if has_sums else ('#include "shape.h"\n', _HOST_COST)
-    costs = dict([host, *(routine.piece() for routine in routines), *generals])
-    shares: list[list[str]] = [[] for _ in range(count)]
-    for text in sorted(costs, key=costs.__getitem__, reverse=True):
-        min(shares, key=lambda share: sum(costs[each] for each in share)).append(text)
-    return ["\n".join(text for text in costs if text in share) for share in shares if share]
+    return dict([host, *(routine.piece() for routine in routines), *generals])

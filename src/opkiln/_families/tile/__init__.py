@@ -30,6 +30,11 @@ class TileFamily(Family):
         has_sums = any(HostCode(export.routine).has_sums for export in source.routines)
         return ['#include "kernel.h"'] + ['#include "sums.h"'] * has_sums
 
+    def _pieces(self, source: LibrarySource) -> dict[str, int]:
+        from opkiln._lowering.sharing import by_lines
+
+        return by_lines(map(self._routine, source.routines))
+
     def _routine(self, export: Export) -> str:
         from opkiln._families.host import HostCode
         from opkiln._families.tile.dialect import TileCode

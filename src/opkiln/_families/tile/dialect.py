@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from typing import NamedTuple, cast
 
 from opkiln._dtypes import INTEGER_RANGES, SIZES
@@ -11,7 +12,7 @@ from opkiln._families.host import DEVICE_TYPES, HostCode
 from opkiln._families.tile import operations, transfers
 from opkiln._families.tile.arithmetic import Arithmetic, Condition, Number, Scalar, Value, constant
 from opkiln._families.tile.listing import Line, Listing, Tile
-from opkiln._graph.nodes import ELEMENT, ROW, UNIFORM, ancestors
+from opkiln._graph.nodes import ELEMENT, ROW, UNIFORM
 from opkiln._lowering.instructions import Instruction
 from opkiln._lowering.schedule import Kernel, Loop, Routine, Store
 
@@ -49,13 +50,13 @@ class Sweep(NamedTuple):
 
 
 class KernelCode:
-    def __init__(self, routine: Routine, kernel: Kernel, host: HostCode, slots: dict[Instruction, int]) -> None:
-        self._routine, self._host, self._slots = routine, host, slots
+    def __init__(self, routine: Routine, kernel: Kernel, slots: dict[Instruction, int]) -> None:
+        self._routine, self._slots = routine, slots
         self._listing = listing = Listing()
         self._values: dict[Instruction, Value] = {}
         self._rows = Arithmetic(listing, ROW)
         self.runs_once = kernel.level == UNIFORM
-        bodies = [self._body(loop) for loop in kernel.loops]
+        bodies = [loop.whole_body for loop in kernel.loops]  # a long row could not stay on the chip
         self.loads = self._load_regions(bodies)
 
         for each in kernel.uniform:
@@ -73,17 +74,9 @@ class KernelCode:
                 self._store(self._rows, store, region)
             self.row_puts = listing.section()
         for total in kernel.totals:
-            listing.add(
-                f"core.store_total<{self._fold(total)}>({routine.totals.index(total)}, {{}});", self._running[total]
-            )
+            listing.add(f"core.store_total<{self._fold(total)}>({routine.totals[total]}, {{}});", self._running[total])
         self.job_end = listing.section()
         self.pools = listing.allocate()
-
-    @staticmethod
-    def _body(loop: Loop) -> list[Instruction]:
-        """Values from earlier loops are computed again: a long row could not keep them on the chip."""
-        roots = [each.inputs[0] for each in loop.reductions] + [v for store in loop.stores for v in store.values]
-        return [each for each in ancestors(roots, lambda each: each.level < ELEMENT) if each.level == ELEMENT]
 
     @staticmethod
     def _fold(reduction: Instruction) -> str:
@@ -93,7 +86,7 @@ class KernelCode:
         regions, start = [], 0
         for number in numbers:
             operand = self._routine.operands[number]
-            name = prefix + self._host.operand_name(number)[1:]
+            name = prefix + operand.name[1:]
             regions.append(Region(number, name, start, SIZES[operand.buffer.dtype], operand.lanes))
             start += transfers.lane_bytes(operand) if operand.level == ELEMENT else _ROW_TILE_BYTES
         return regions
@@ -118,9 +111,7 @@ class KernelCode:
             read = f"core.job.value_{'i64' if type == 'i64' else 'i32'}({self._slots[instruction]})"
             self._listing.add(f"{declared} {f'okl_as_float({read})' if type == 'f32' else read};")
         elif instruction.is_total:
-            self._listing.add(
-                f"{declared} core.total<{self._fold(instruction)}>({self._routine.totals.index(instruction)});"
-            )
+            self._listing.add(f"{declared} core.total<{self._fold(instruction)}>({self._routine.totals[instruction]});")
         else:
             once = Arithmetic(self._listing, UNIFORM)
             self._compute(once, [instruction])
@@ -188,24 +179,28 @@ class KernelCode:
                         )
                     self._values[each] = widened[number][lane]
 
-        computed = [each for each in body if each.op != "load"]
+        computed = dict.fromkeys(each for each in body if each.op != "load")
 
         def ready_after(values: tuple[Instruction, ...]) -> Instruction | None:
-            return max((each for each in values if each in computed), key=computed.index, default=None)
+            return max((each for each in values if each in computed), key=lambda each: each.index, default=None)
+
+        reductions, stored = defaultdict(list), defaultdict(list)
+        for reduction in loop.reductions:
+            reductions[ready_after(reduction.inputs)].append(reduction)
+        for store, region in zip(loop.stores, stores, strict=True):
+            stored[ready_after(store.values)].append((store, region))
 
         for instruction in [None, *computed]:
             if instruction:
                 fetch(instruction.inputs)
                 self._compute(m, [instruction])
-            for reduction in loop.reductions:
-                if ready_after(reduction.inputs) is instruction:
-                    fetch(reduction.inputs)
-                    part = operations.reduced(m, reduction.op, self._number(reduction.inputs[0]))
-                    operations.accumulate(self._rows, reduction.op, self._running[reduction], part)
-            for store, region in zip(loop.stores, stores, strict=True):
-                if ready_after(store.values) is instruction:
-                    fetch(store.values)
-                    self._store(m, store, region)
+            for reduction in reductions[instruction]:
+                fetch(reduction.inputs)
+                part = operations.reduced(m, reduction.op, self._number(reduction.inputs[0]))
+                operations.accumulate(self._rows, reduction.op, self._running[reduction], part)
+            for store, region in stored[instruction]:
+                fetch(store.values)
+                self._store(m, store, region)
 
     def _bytes_per_lane(self, regions: list[Region]) -> int:
         return sum(transfers.lane_bytes(self._routine.operands[region.operand]) for region in regions)
@@ -237,7 +232,7 @@ class TileCode:
     """`lanes` is how many elements a step takes: the most for which every kernel fits on the chip."""
 
     def __init__(self, routine: Routine, host: HostCode, memory_bytes: int) -> None:
-        self.kernels = [KernelCode(routine, kernel, host, host.slots[n]) for n, kernel in enumerate(routine.kernels)]
+        self.kernels = [KernelCode(routine, kernel, host.slots[n]) for n, kernel in enumerate(routine.kernels)]
         most = _MOST_PAIRED_LANES if any(operand.lanes > 1 for operand in routine.operands) else _MOST_LANES
         for lanes in range(most, 0, -_LANE_MULTIPLE):
             needed = max(kernel.memory_bytes(lanes) for kernel in self.kernels)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
+from heapq import heappop, heappush
 from typing import NamedTuple
 
 from opkiln._graph.nodes import ELEMENT
@@ -61,29 +61,36 @@ class Listing:
         self._loops.append(range(start, len(self._lines)))
 
     def _last_uses(self) -> dict[Tile, int]:
+        around: list[list[range]] = [[] for _ in self._lines]
+        for loop in self._loops:
+            for number in loop:
+                around[number].append(loop)
         first: dict[Tile, int] = {}
         last: dict[Tile, int] = {}
         for number, line in enumerate(self._lines):
             for tile in line.tiles:
                 first.setdefault(tile, number)
                 # A value from outside a loop is needed again in its next round.
-                rounds = [loop.stop for loop in self._loops if number in loop and first[tile] not in loop]
+                rounds = [loop.stop for loop in around[number] if first[tile] not in loop]
                 last[tile] = max(number, last.get(tile, 0), *rounds)
-        return {tile: number for tile, number in last.items() if not tile.name}
+        return last
 
     def allocate(self) -> dict[str, int]:
-        """Names every tile after a slot that is free for its whole life. Returns how many slots each pool has."""
+        """Names every tile after the first slot that is free for its whole life. Returns each pool's size."""
         last = self._last_uses()
-        held: dict[str, Tile] = {}
         sizes = {"t": 0, "w": 0, "r": 0}
+        free: dict[str, list[int]] = {pool: [] for pool in sizes}
+        held: list[tuple[int, str, int]] = []  # the last use, pool and slot of each live tile
         for number, line in enumerate(self._lines):
             for tile in line.tiles:
                 if tile.name:
                     continue
-                ended = number + line.may_overwrite_input
-                held = {name: holder for name, holder in held.items() if last[holder] >= ended}
-                slot = next(slot for slot in count() if f"{tile.pool}{slot}" not in held)
-                tile.name = f"{tile.pool}{slot}"
-                held[tile.name] = tile
-                sizes[tile.pool] = max(sizes[tile.pool], slot + 1)
+                while held and held[0][0] < number + line.may_overwrite_input:
+                    _, pool, slot = heappop(held)
+                    heappush(free[pool], slot)
+                pool = tile.pool
+                slot = heappop(free[pool]) if free[pool] else sizes[pool]
+                sizes[pool] = max(sizes[pool], slot + 1)
+                tile.name = f"{pool}{slot}"
+                heappush(held, (last[tile], pool, slot))
         return sizes
