@@ -155,6 +155,9 @@ OKL_INLINE okl_f32 okl_load_bfloat16(const char *address) {
     static const okl_u32 into_high_halves = {0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
                                              0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff};
     okl_f32 x;
+#ifdef __SANITIZE_ADDRESS__ /* it does not see what assembly reads */
+    (void)*(const volatile okl_memory_bfloat16 *)address;
+#endif
     __asm__("vbroadcasti128 %1, %0\n\tvpshufb %2, %0, %0"
             : "=&x"(x)
             : "m"(*(const okl_memory_bfloat16 *)address), "x"(into_high_halves));
