@@ -1,11 +1,12 @@
 """`load` and `load_inline`, with the arguments of torch.utils.cpp_extension. docs/migration.md has the differences."""
 
-import json as _json
+import re as _re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress as _suppress
 from pathlib import Path
 from typing import Any
 
+from opkiln._build.templates import c_string as _c_string
 from opkiln._errors import ArgumentError, CannotBuildError
 from opkiln._sources import torch_build as _torch_build
 from opkiln._sources.builder import SourceBuilder
@@ -16,6 +17,7 @@ __all__ = ["load", "load_inline"]
 
 _Flags = Iterable[str] | None
 _Texts = str | Iterable[str] | None
+_FUNCTION_NAME = _re.compile(r"[\w:]+(<[\w:<>, *-]*>)?")
 
 
 class _Extension(SourceBuilder):
@@ -90,8 +92,10 @@ def _bindings(functions: str | Iterable[str] | Mapping[str, str], wrapped: bool)
         functions = {name: name for name in _listed(functions, "functions")}
     lines = ["PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {"]
     for name, docstring in functions.items():
+        if not _FUNCTION_NAME.fullmatch(str(name)):
+            raise ArgumentError(f"each of `functions` must be the name of a C++ function, not {name!r}.")
         function = f"torch::wrap_pybind_function({name})" if wrapped else name
-        lines.append(f'    m.def("{name}", {function}, {_json.dumps(docstring, ensure_ascii=False)});')
+        lines.append(f'    m.def("{name}", {function}, {_c_string(str(docstring))});')
     return [*lines, "}"]
 
 

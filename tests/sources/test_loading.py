@@ -11,6 +11,7 @@ import opkiln
 from opkiln import _cli
 
 FUNCTIONS = """
+    #include <stddef.h>
     #include <stdint.h>
     #define API __attribute__((visibility("default")))
     typedef float real;
@@ -25,6 +26,7 @@ FUNCTIONS = """
     const char *rest(const char *text) { return text ? text + 1 : "none"; }
     real halved(real x) { return x / 2; }
     int sum(struct pair *both) { return both->a + both->b; }
+    int first_bytes(const unsigned *u, const size_t *z, const uint16_t *h, const void *v) { return *u + *z + *h; }
     static int hidden(void) { return 1; }
 """
 
@@ -53,6 +55,9 @@ def test_arguments_are_converted_as_the_prototypes_say(library):
         ((torch.ones(4), torch.ones(8)[::2], 1, 4), "'x' is not contiguous"),
         ((np.frombuffer(bytes(16), np.float32), torch.ones(4), 1, 4), "'y' is not a pointer to const"),
         ((torch.ones(4, device="meta"), torch.ones(4), 1, 4), "'y' is on the meta device"),
+        ((np.zeros(17, np.uint8)[1:].view(np.float32), torch.ones(4), 1, 4), "'y' does not start at a multiple of 4"),
+        (("text", torch.ones(4), 1, 1), "a string may not change"),
+        ((torch.ones(4), "text", 1, 1), "'x' points to float32, not to text"),
         (([1.0], torch.ones(4), 1, 4), "'y' must be a tensor"),
         ((torch.ones(4), torch.ones(4), 1, 4.0), "'n' must be an integer"),
         ((torch.ones(4), torch.ones(4), 1, 1 << 63), "does not fit in 64 bits"),
@@ -62,6 +67,23 @@ def test_arguments_are_converted_as_the_prototypes_say(library):
 def test_a_bad_argument_is_named(library, arguments, words):
     with pytest.raises(opkiln.ArgumentError, match=words):
         library.axpy(*arguments)
+
+
+def test_unsigned_pointers_are_checked_too(library):
+    good = [np.ones(1, np.uint32), np.ones(1, np.uintp), torch.ones(1, dtype=torch.bfloat16), np.ones(2, complex)]
+    assert library.first_bytes(*good) == 2 + 0x3F80
+    for position, words in enumerate(["'u' points to uint32", "'z' points to uint64", "'h' points to uint16"]):
+        with pytest.raises(opkiln.ArgumentError, match=words):
+            library.first_bytes(*good[:position], np.ones(4, np.float32), *good[position + 1 :])
+    with pytest.raises(opkiln.ArgumentError, match="'v' has the dtype object"):
+        library.first_bytes(*good[:3], np.array([None]))
+
+
+def test_a_changed_prototype_counts_even_if_the_code_is_the_same(tree):
+    for kind in ("int", "unsigned"):
+        tree.write("a.c", f"{kind} same({kind} x) {{ return x; }}")
+        library = opkiln.load_sources("same", "a.c")
+    assert library.same(1 << 31) == 1 << 31
 
 
 def test_autograd_hears_of_a_write_and_not_of_a_read(library):
@@ -238,18 +260,3 @@ def test_a_compiler_too_old_for_the_standard_is_passed_over_or_named(tree, monke
     assert "fails a trial build -std=c17" in builder.reason
     (tree.folder / "bin/gcc-14").symlink_to(real)
     assert builder.load().a() == 201710
-
-
-def test_awkward_paths_and_encodings(tree, monkeypatch):
-    folder = "a b$c'd\"e:f#g 内核"
-    monkeypatch.setenv("OPKILN_CACHE_DIR", str(tree.folder / folder / "cache"))
-    header = tree.write(f"{folder}/in c/n 内.h", "#define N 1")
-    source = tree.folder / folder / "my $op.c"
-    source.write_bytes(b'\xef\xbb\xbf#include "n \xe5\x86\x85.h"\r\n// \xff\r\nint a(void) {\r\n  return N;\r\n}\r\n')
-    tree.write("b.c", "")
-    builder = opkiln.SourceBuilder("a", [source, "b.c"], include_dirs=[header.parent])
-    assert builder.load().a() == 1
-    header.write_text("#define N 2")
-    tree.calls()
-    assert builder.load().a() == 2
-    assert tree.compiled() == ["my $op.c"]

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from opkiln import _registry, _settings
-from opkiln._build import cache, prebuilt
+from opkiln._build import cache, output, prebuilt, snapshots
 from opkiln._build.obtain import look_up, obtain
 from opkiln._build.plan import Recipe
+from opkiln._buildable import Buildable
 from opkiln._builder import OpBuilder
-from opkiln._errors import ArgumentError, BuildError, CannotBuildError, OpkilnError
+from opkiln._errors import ArgumentError, BuildError, CannotBuildError
 from opkiln._op import Composite
 from opkiln._sources import loading, project
 from opkiln._sources.project import Location, Project, Request, listed
@@ -26,7 +27,7 @@ _MOST_ATTEMPTS = 4
 _FOR_ANY_COMPILER = ("-D", "-U", "-I", "-O", "-g", "-std=", "-isystem", "-include")
 
 
-class SourceBuilder:
+class SourceBuilder(Buildable):
     """Builds and loads hand-written sources. Give them to the constructor, or subclass it and override the hooks.
 
     A hook's relative paths start at the folder of the file that defines the subclass.
@@ -47,6 +48,8 @@ class SourceBuilder:
         ldflags: Iterable[str] = (),
     ) -> None:
         self.name = name or self.NAME or type(self).__name__
+        if not isinstance(context or {}, Mapping):
+            raise ArgumentError(f"context must be a dict of the templates' names, not {context!r}.")
         self.context = dict(context or {})
         self._base = Path.cwd()
         self._sources = [self._base / each for each in listed(sources, "the sources")]
@@ -89,22 +92,6 @@ class SourceBuilder:
     def target(self) -> str:
         return self._backend_for(self._project()).target
 
-    @property
-    def reason(self) -> str | None:
-        """Why the library cannot be built, and how to mend that; None if it can."""
-        try:
-            look_up(self._recipe())
-        except Exception as error:
-            return str(error) if isinstance(error, OpkilnError) else f"{type(error).__name__}: {error}"
-        return None
-
-    def is_compatible(self, verbose: bool = False) -> bool:
-        """Whether `build` has a library to return, or a toolchain that has passed a trial."""
-        reason = self.reason
-        if reason and verbose:
-            _settings.announce(f"{self.name} is not compatible: {reason}")
-        return reason is None
-
     def render(self) -> dict[str, str]:
         """The sources by file name, with templates rendered. Needs no compiler."""
         found = self._project()
@@ -123,11 +110,11 @@ class SourceBuilder:
             backend = self._backend_for(found)
             backend._check_runnable()
             try:
-                return loading.loaded(found, entry, backend.device_type)
+                return loading.loaded(found, entry, backend.device_type, Tools(found, backend).library_folders)
             except OSError as error:
                 if entry.wheel:
                     prebuilt.pass_over(entry, str(error))
-                elif cache.read(entry.folder):  # otherwise it was pruned just now, and can be built again
+                elif not isinstance(error, snapshots.Changed):  # which building it again mends
                     raise loading.refusal(self.name, error) from error
 
     def compile_commands(self, folder: Location = ".") -> Path:
@@ -136,9 +123,6 @@ class SourceBuilder:
         tools = Tools(found, self._backend_for(found))
         file = Path(folder).absolute() / "compile_commands.json"
         directory = file.parent / f"{self.name}-rendered" if found.written else file.parent
-        directory.mkdir(parents=True, exist_ok=True)
-        for name, text in found.written.items():
-            (directory / name).write_text(text, encoding="utf-8", errors="surrogateescape")
         commands = [
             {
                 "directory": str(directory),
@@ -147,7 +131,9 @@ class SourceBuilder:
             }
             for number, (source, language) in enumerate(zip(found.sources, tools.languages, strict=True))
         ]
-        file.write_text(json.dumps(commands, indent=2) + "\n")
+        texts = {f"{directory.name}/{name}": text for name, text in found.written.items()}
+        texts[file.name] = json.dumps(commands, indent=2, ensure_ascii=False) + "\n"
+        output.write(file.parent, {name: text.encode(errors="surrogateescape") for name, text in texts.items()})
         return file
 
     def _request(self) -> Request:
@@ -185,6 +171,9 @@ class SourceBuilder:
     def _recipe(self) -> Recipe:
         found = self._project()
         return recipe_for(found, self._backend_for(found))
+
+    def _is_cached(self) -> bool:
+        return isinstance(look_up(self._recipe()), cache.Entry)
 
     def _check_accepted(self, verbose: bool) -> None:
         if type(self).is_compatible is not SourceBuilder.is_compatible and not self.is_compatible(verbose):

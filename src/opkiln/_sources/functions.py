@@ -5,78 +5,18 @@ import numbers
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from opkiln._adapters import Adapter, adapter_for
 from opkiln._errors import ArgumentError
 from opkiln._runtime.arguments import type_name
 from opkiln._runtime.layout import dense_strides
-from opkiln._sources import scan
+from opkiln._sources import prototypes
+from opkiln._sources.prototypes import Parameter
 
-_NUMBERS: dict[str, Any] = {
-    **{f"{u}int{bits}_t": getattr(ctypes, f"c_{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)},
-    **{name: getattr(ctypes, f"c_{name}") for name in ("float", "double", "bool", "short", "int", "long", "size_t")},
-    **{f"unsigned {name}": getattr(ctypes, f"c_u{name}") for name in ("short", "int", "long")},
-    "long long": ctypes.c_longlong,
-    "unsigned long long": ctypes.c_ulonglong,
-    "unsigned": ctypes.c_uint,
-    "signed char": ctypes.c_int8,
-    "unsigned char": ctypes.c_uint8,
-    "char": ctypes.c_byte,
-    "_Bool": ctypes.c_bool,
-    "ssize_t": ctypes.c_ssize_t,
-    "ptrdiff_t": ctypes.c_ssize_t,
-    "intptr_t": ctypes.c_ssize_t,
-    "uintptr_t": ctypes.c_size_t,
-    **dict.fromkeys(("cudaError_t", "hipError_t", "aclError"), ctypes.c_int),
-    **dict.fromkeys(("cudaStream_t", "hipStream_t", "aclrtStream", "sdaaStream_t", "cnrtQueue_t"), ctypes.c_void_p),
-    "GM_ADDR": ctypes.c_void_p,
-}
-_DTYPES = {"float": "float32", "double": "float64", "bool": "bool", "int": "int32", "long": "int64"}
-_DTYPES |= {"long long": "int64", "int32_t": "int32", "int64_t": "int64", "half": "float16", "__half": "float16"}
-_DTYPES |= dict.fromkeys(("__nv_bfloat16", "nv_bfloat16", "__hip_bfloat16", "bfloat16_t"), "bfloat16")
-_DTYPES |= {"short": "int16", "int16_t": "int16"}
-_NOISE = re.compile(r'extern\s*"C"|__attribute__\s*\(\(.*?\)\)+|\bstd::|\b(extern|volatile|_*restrict_*|__host__)\b')
 _REALS = (ctypes.c_float, ctypes.c_double)
-
-
-class Parameter(NamedTuple):
-    name: str
-    ctype: Any
-    dtype: str | None = None  # that a tensor must have
-    is_written: bool = False
-
-
-def _parameter(text: str, number: int) -> Parameter | None:
-    is_pointer = bool(re.search(r"[*&\[]", text))
-    is_const = bool(re.search(r"\bconst\b", re.split(r"[*&\[]", text)[0]))
-    words = [word for word in re.findall(r"[\w:]+", re.sub(r"\[.*|=.*", "", text)) if word != "const"]
-    is_named = len(words) > 1 and " ".join(words) not in _NUMBERS
-    name = repr(words.pop()) if is_named else f"argument {number}"
-    kind = re.sub(r"(long|short) int$", r"\1", " ".join(words))
-    if is_pointer:
-        dtype = _DTYPES.get(kind) if len(re.findall(r"[*&\[]", text)) == 1 else None
-        return Parameter(name, ctypes.c_void_p, dtype, not is_const)
-    return Parameter(name, _NUMBERS[kind], None, kind == "GM_ADDR") if kind in _NUMBERS else None
-
-
-def prototype(name: str, texts: Sequence[str]) -> tuple[Any, list[Parameter]] | None:
-    """The result's type and the parameters, if the sources define the function plainly, and in one way."""
-    found = []
-    definition = re.compile(rf"\b{re.escape(name)}\s*\(([^()]*)\)\s*(?:noexcept\s*)?\{{")
-    for text in texts:
-        text = re.sub(r"^\s*#.*", ";", scan.code(text), flags=re.MULTILINE)
-        for each in definition.finditer(text):
-            before = _NOISE.sub(" ", re.split(r"[;{}]", text[max(each.start() - 300, 0) : each.start()])[-1])
-            # An export macro may come first.
-            result = _parameter(re.sub(r"^\s*[A-Z][A-Z\d_]*\s+(?=\w)", "", before) + " result", 0)
-            listed = [] if each[1].strip() in ("", "void") else _NOISE.sub(" ", each[1]).split(",")
-            parameters = [_parameter(text, number) for number, text in enumerate(listed, 1)]
-            if None in parameters or not (result or before.split()[-1:] == ["void"]):
-                return None
-            is_text = re.search(r"\bconst\s+char\s*\*\s*$", before)
-            found.append((ctypes.c_char_p if is_text else result and result.ctype, list(filter(None, parameters))))
-    return found[0] if found and all(each == found[0] for each in found) else None
+# C has no types for these, so its code handles their bits as integers.
+_HELD_AS = {"uint8": ("bool", "float8", "float4"), "uint16": ("float16", "bfloat16")}
 
 
 class Function:
@@ -85,7 +25,7 @@ class Function:
     def __init__(self, name: str, address: Any, texts: Sequence[str], device_type: str) -> None:
         self.__name__, self._call, self._device_type = name, address, device_type
         self._parameters: list[Parameter] | None
-        self._call.restype, self._parameters = prototype(name, texts) or (None, None)
+        self._call.restype, self._parameters = prototypes.find(name, texts) or (None, None)
 
     def __repr__(self) -> str:
         return f"<C function {self.__name__}>"
@@ -129,12 +69,16 @@ class Function:
             return value
         if ctype is ctypes.c_void_p and hasattr(value, "shape"):
             return ctype(self._address(parameter, value, written))
-        if ctype in _NUMBERS.values() and ctype is not ctypes.c_void_p:
+        if ctype in prototypes.NUMBERS:
             if not isinstance(value, numbers.Real if ctype in _REALS else numbers.Integral):
                 raise ArgumentError(f"{name} must be {'a number' if ctype in _REALS else 'an integer'}, not {value!r}.")
             if ctype not in _REALS and ctype(value).value != value:
                 raise ArgumentError(f"{name} is {value}, which does not fit in {ctypes.sizeof(ctype) * 8} bits.")
             return ctype(value)
+        if isinstance(value, str | bytes) and parameter.is_written:
+            raise ArgumentError(f"{name} is not a pointer to const, and a string may not change. Pass a ctypes buffer.")
+        if isinstance(value, str) and parameter.dtype not in (None, "int8", "uint8"):
+            raise ArgumentError(f"{name} points to {parameter.dtype}, not to text.")
         try:
             return ctype.from_param(value.encode() if isinstance(value, str) else value)
         except TypeError:
@@ -147,18 +91,33 @@ class Function:
         info = adapter.describe(tensor, name)
         if info.plain_only:
             raise ArgumentError(f"{name} {info.plain_only}.")
-        if parameter.dtype not in (None, info.dtype):
-            raise ArgumentError(f"{name} points to {parameter.dtype}, but the tensor is {info.dtype}.")
+        if info.staged:
+            raise ArgumentError(f"{name} is being traced, and has no address. Call this outside compiled code.")
+        if (dtype := parameter.dtype) and dtype != info.dtype and not info.dtype.startswith(_HELD_AS.get(dtype, ())):
+            raise ArgumentError(f"{name} points to {dtype}, but the tensor is {info.dtype}.")
         if info.device.partition(":")[0] not in ("cpu", self._device_type):
             raise ArgumentError(f"{name} is on {info.device}, but the library is for {self._device_type}.")
-        if not is_dense(info.sizes, info.strides, tensor.itemsize):
+        item_size = _item_size(info.dtype, name)
+        if not is_dense(info.sizes, info.strides, item_size):
             raise ArgumentError(f"{name} is not contiguous, and a pointer carries no strides. Pass a contiguous copy.")
         if parameter.is_written:
             if info.read_only and not info.needs_gradient:
                 raise ArgumentError(f"{name} is not a pointer to const, but {info.read_only}.")
             written.append((adapter, tensor))
         adapter.check_memory(tensor, name)
-        return adapter.addresses([tensor])[0]
+        address = adapter.address(tensor)
+        if dtype and address % item_size and 0 not in info.sizes:
+            raise ArgumentError(f"{name} does not start at a multiple of {item_size} bytes, as C needs. Pass a copy.")
+        return address
+
+
+def _item_size(dtype: str, name: str) -> int:
+    """Any dtype of any framework may be passed as `void *`, and the first number in its name is its bits."""
+    if bits := re.search(r"\d+", dtype):
+        return max(int(bits[0]) // 8, 1)
+    if dtype != "bool":
+        raise ArgumentError(f"{name} has the dtype {dtype}, which means nothing to C. Convert it to numbers.")
+    return 1
 
 
 def is_dense(sizes: Sequence[int], strides: Sequence[int], item_size: int) -> bool:

@@ -3,33 +3,21 @@
 A header is named by a search folder's label and a path below it, so a record holds wherever the folders move.
 """
 
-import hashlib
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from opkiln._build import trials
-from opkiln._build.plan import key_of
+from opkiln._build.plan import file_digest, key_of
+from opkiln._errors import BuildError
 
 Record = Mapping[str, Any]
-_DEPFILE_WORD = re.compile(r"(?:\\[ #:]|[^\s])+", re.ASCII)
-
-
-def reported(depfile: Path, folder: Path) -> list[str]:
-    """The files in a compiler's make rule, but for those in the build folder."""
-    text = os.fsdecode(depfile.read_bytes()).replace("\\\n", " ")
-    words = _DEPFILE_WORD.findall(text.partition(":")[2].partition("\n")[0])
-    files = [re.sub(r"\\([ #:])", r"\1", word).replace("$$", "$") for word in words]
-    # With a base_dir, ccache makes paths relative to the build folder.
-    files = [os.path.normpath(folder / file) if file.startswith("../") else file for file in files]
-    return [file for file in files if file.startswith("/") and not file.startswith(f"{folder}/")]
 
 
 def _digest(file: str | Path) -> str | None:
     try:
-        return hashlib.sha256(Path(file).read_bytes()).hexdigest()
+        return file_digest(Path(file))
     except OSError:
         return None
 
@@ -42,7 +30,14 @@ def digest_of_many(files: Sequence[str | Path]) -> str | None:
         key = key_of("digest", list(map(str, files)), trials.stamps(files))
     except OSError:
         return None
-    return str(trials.remembered(key, lambda folder: key_of(list(map(_digest, files)))))
+
+    def digest(folder: Path | None = None) -> str:
+        return key_of(list(map(_digest, files)))
+
+    try:
+        return str(trials.remembered(key, digest))
+    except BuildError:  # there is nowhere to note it
+        return digest()
 
 
 def _below(file: str, folder: str) -> str | None:

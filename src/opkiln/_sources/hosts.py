@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opkiln import _settings
-from opkiln._build import trials
+from opkiln._build import trials, wrappers
 from opkiln._build.plan import file_digest, key_of
 from opkiln._errors import CannotBuildError, SettingError
 
@@ -93,13 +93,22 @@ def _prove(words: Sequence[str], language: Language, standard: str | None, machi
         raise trials.Unusable("was not found")
     command = (str(Path(first).absolute()), *words[1:])
     programs = [Path(found) for word in command if not word.startswith("-") and (found := shutil.which(word))]
-    searched = list(map(_settings.setting, _SEARCH_VARIABLES))
-    key = key_of("host", command, trials.stamps(programs), language.name, standard, machine, searched)
+    named = [(_settings.setting(name) or "").split(os.pathsep) for name in _SEARCH_VARIABLES]
+    # A compiler leaves a folder out of its list for as long as it does not exist.
+    searched = [[(each, os.access(each, os.F_OK)) for each in folders] for folders in named]
+    key = key_of("sources", command, trials.stamps(programs), language.name, standard, machine, searched)
 
     def attempt(folder: Path) -> dict[str, Any]:
         return _try(command, programs, language, standard, machine, folder)
 
-    return Host(launcher, command, **trials.remembered(key, attempt))
+    def holds(answer: dict[str, Any]) -> bool:
+        return bool(answer["stamps"] == _stamps(wrappers.located(answer["behind"], programs[0].parent)))
+
+    return Host(launcher, command, **trials.remembered(key, attempt, holds)["host"])
+
+
+def _stamps(files: Sequence[str]) -> str:
+    return key_of(list(dict.fromkeys(trials.stamps(files))))
 
 
 def _try(
@@ -124,9 +133,13 @@ def _try(
         raise trials.Unusable("reports success, but writes no library")
     searched = listing.partition("#include <...>")[2].partition("\nEnd of search list")[0]
     options = [word for word in command if word.startswith("-")]
-    return {
+    behind = wrappers.behind(programs, listing)
+    hidden = wrappers.located(behind, programs[0].parent)
+    digests = list(map(file_digest, dict.fromkeys(Path(each).resolve() for each in (*programs, *hidden))))
+    host = {
         "family": family,
         "version": version,
-        "identity": key_of(sorted(macros.items()), options, [file_digest(program) for program in programs]),
+        "identity": key_of(sorted(macros.items()), options, digests),
         "system_dirs": [os.path.realpath(each) for each in re.findall(r"^ (/.*)", searched, re.MULTILINE)],
     }
+    return {"host": host, "behind": behind, "stamps": _stamps(hidden)}

@@ -4,12 +4,15 @@ import ctypes
 import re
 import sys
 import threading
+from collections.abc import Callable, Iterable
+from functools import partial
 from importlib.machinery import ExtensionFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from opkiln._build import cache, snapshots
 from opkiln._build.cache import Entry
 from opkiln._errors import BuildError
 from opkiln._sources import scan
@@ -17,48 +20,82 @@ from opkiln._sources.functions import Functions
 from opkiln._sources.project import Project
 
 _NAMESPACE = re.compile(r"^(?![ \t]*#).*?\bTORCH_LIBRARY(?:_EXPAND)?\s*\(\s*(\w+)", re.MULTILINE)
+_MISSING = re.compile(r"(.*): cannot open shared object file: No such")
 _OLD_RUNTIME = re.compile(r"(/[^:]*libstdc\+\+[^:]*): version [`'](([A-Z]+)_[\d.]+)' not found")
 
+_Folders = Callable[[], Iterable[Path]]
+
 _lock = threading.RLock()
-_loaded: dict[tuple[str, str], Any] = {}  # by name and digest
+_loaded: dict[tuple[str, ...], Any] = {}  # by name and digest
 _namespaces: set[str] = set()
 
 
-def loaded(project: Project, entry: Entry, device_type: str) -> Any:
-    """Raises OSError if the system's loader refuses the library."""
-    key = project.name, entry.manifest["library_digest"]
+def loaded(project: Project, entry: Entry, device_type: str, folders: _Folders) -> Any:
+    """`folders` may hold libraries that it needs. Raises snapshots.Changed, or the system loader's OSError."""
+    texts = [each.text for each in project.sources]
+    # Other prototypes can compile to the same bytes.
+    key = project.name, entry.manifest["library_digest"], *(texts if project.kind == "plain" else ())
     with _lock:
-        if key not in _loaded:
-            _loaded[key] = _load(project, entry.library, device_type)
-        return _loaded[key]
+        if key in _loaded:
+            return _loaded[key]
+        if project.kind == "plain":
+            handle = _with_its_needs(partial(snapshots.load, entry), folders, set())
+        else:
+            handle = _extension(project, entry, folders)
+        if project.kind == "module":
+            return _loaded.setdefault(key, _module(project.name, entry.library))
+        return _loaded.setdefault(key, Functions(project.name, entry.library, handle, texts, device_type))
+
+
+def _with_its_needs(open_it: Callable[[], ctypes.CDLL], folders: _Folders, supplied: set[str]) -> ctypes.CDLL:
+    """A library holds no path, so that it can move. The loader is content with one of that name that is loaded."""
+    while True:
+        try:
+            return open_it()
+        except OSError as error:
+            name = missing[1] if (missing := _MISSING.match(str(error))) else None
+            if name is None or name in supplied or "/" in name:
+                raise
+            if (file := next(filter(Path.is_file, (folder / name for folder in folders())), None)) is None:
+                raise
+            supplied.add(name)
+        _with_its_needs(partial(ctypes.CDLL, str(file)), folders, supplied)
 
 
 def _namespaces_in(text: str) -> list[str]:
     """Not those in a #define, where the name is the macro's parameter."""
-    return _NAMESPACE.findall(scan.code(text).replace("\\\n", " "))
+    return _NAMESPACE.findall(scan.without_literals(text))
 
 
-def _load(project: Project, file: Path, device_type: str) -> Any:
-    texts = [each.text for each in project.sources]
-    named = [name for text in texts if project.kind != "plain" for name in _namespaces_in(text)]
+def _in_place(entry: Entry) -> ctypes.CDLL:
+    """Users hand an extension's path to torch.ops.load_library, and a second copy's operators would end the process."""
+    try:
+        return ctypes.CDLL(str(entry.library))
+    except OSError as error:
+        was_removed = (missing := _MISSING.match(str(error))) and missing[1] == str(entry.library)
+        if was_removed or not (entry.wheel or cache.read(entry.folder)):
+            raise snapshots.Changed(str(error)) from None
+        raise
+
+
+def _extension(project: Project, entry: Entry, folders: _Folders) -> ctypes.CDLL:
+    named = [name for each in project.sources for name in _namespaces_in(each.text)]
     namespaces = {project.name if name == "TORCH_EXTENSION_NAME" else name for name in named}
     if again := sorted(namespaces & _namespaces):  # torch would end the process
         raise BuildError(
             f"{project.name} defines the operators torch.ops.{again[0]}, which another library in this process has "
             "defined already. Start a new process to load the changed one."
         )
-    handle = ctypes.CDLL(str(file))
+    handle = _with_its_needs(partial(_in_place, entry), folders, set())
     _namespaces.update(namespaces)
-    if project.kind == "module":
-        return _module(project.name, file)
     if project.kind == "operators":
-        sys.modules["torch"].ops.load_library(str(file))
-    return Functions(project.name, file, handle, texts, device_type)
+        sys.modules["torch"].ops.loaded_libraries.add(str(entry.library.resolve()))
+    return handle
 
 
 def _module(name: str, file: Path) -> ModuleType:
     # pybind11 remembers a module by its full name, and Python finds the entry point by the last part.
-    earlier = sum(each == name for each, _ in _loaded)
+    earlier = sum(key[0] == name for key in _loaded)
     full_name = f"v{earlier}.{name}" if earlier else name
     loader = ExtensionFileLoader(full_name, str(file))
     spec = spec_from_file_location(full_name, file, loader=loader)

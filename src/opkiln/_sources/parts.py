@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from opkiln._build import cache, folders
-from opkiln._build.plan import key_of
-from opkiln._sources.headers import Places, Record, digest_of_many
+from opkiln._build import cache, folders, trials
+from opkiln._build.plan import file_digest, key_of
+from opkiln._sources.headers import Places, Record
 
 _FILE, _NOTE = "part", "part.json"
 _LARGE = 100 << 20  # only a precompiled header is
@@ -18,43 +18,59 @@ _MOST_LARGE = 4
 class Part(NamedTuple):
     file: Path
     headers: Record
+    stamps: object  # from before it was checked
+
+    def is_intact(self) -> bool:
+        """Nothing keeps others from removing or harming a part while a build uses it."""
+        try:
+            return trials.stamps([self.file]) == self.stamps
+        except OSError:
+            return False
+
+
+def _is_large(file: Path) -> bool:
+    try:
+        return file.stat().st_size > _LARGE
+    except OSError:
+        return False
 
 
 def _signature(file: Path) -> list[object]:
     """Digesting a precompiled header would take a good share of the time that it saves."""
-    size = file.stat().st_size
-    return [size, None if size > _LARGE else digest_of_many([file])]
+    return [file.stat().st_size, None if _is_large(file) else file_digest(file)]
+
+
+def _read(folder: Path) -> Part | None:
+    """The part in a folder, if it is whole."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        note, stamps = json.loads((folder / _NOTE).read_bytes()), trials.stamps([folder / _FILE])
+        if key_of(json.dumps(note["headers"])) == folder.name and note["signature"] == _signature(folder / _FILE):
+            return Part(folder / _FILE, note["headers"], stamps)
+    return None
 
 
 def find(key: str, places: Places) -> Part | None:
     for root in folders.readable_roots():
-        for folder in sorted(root.glob(f"{cache.PARTS}/{key}/*"), key=cache.last_used, reverse=True):
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                note = json.loads((folder / _NOTE).read_bytes())
-                if note["signature"] == _signature(folder / _FILE) and places.is_current(note["headers"]):
-                    with contextlib.suppress(OSError):
-                        os.utime(folder)
-                    return Part(folder / _FILE, note["headers"])
+        for folder in sorted(folders.children(root / cache.PARTS / key), key=cache.last_used, reverse=True):
+            is_trusted = all(folders.may_read(root, cache.PARTS, key, folder.name, each) for each in (_FILE, _NOTE))
+            if is_trusted and (part := _read(folder)) and places.is_current(part.headers):
+                with contextlib.suppress(OSError):
+                    os.utime(folder)
+                return part
     return None
 
 
 def keep(key: str, file: Path, headers: Record) -> None:
     """Moves the file into the cache. It only saves later work, so a failure is no error."""
-    root = folders.writable_root() / cache.PARTS
-    place = root / key / key_of(json.dumps(headers))
     with contextlib.suppress(OSError), folders.private_folder() as folder:
         file.rename(folder / _FILE)
         (folder / _NOTE).write_text(json.dumps({"signature": _signature(folder / _FILE), "headers": headers}))
-        if place.exists():  # then it is damaged, or else the same
+        folders.close_to_others(folder)
+        place = folders.made(cache.PARTS, key) / key_of(json.dumps(headers))
+        if place.exists() and not _read(place):  # a whole one stays, since a build may be using it
             folders.discard(place)
-        place.parent.mkdir(parents=True, exist_ok=True)
         folder.rename(place)
-        if (place / _FILE).stat().st_size > _LARGE:
-            large = [each.parent for each in root.glob(f"*/*/{_FILE}") if each.stat().st_size > _LARGE]
+        if _is_large(place / _FILE):
+            large = [each for each in cache.part_folders() if _is_large(each / _FILE)]
             for old in sorted(large, key=cache.last_used, reverse=True)[_MOST_LARGE:]:
                 folders.discard(old)
-
-
-def discard(part: Part) -> None:
-    with contextlib.suppress(OSError):
-        folders.discard(part.file.parent)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from opkiln._build import trials
 from opkiln._build.plan import key_of
-from opkiln._sources import headers, scan
+from opkiln._sources import depfiles, scan
 from opkiln._sources.flags import Flag
 from opkiln._sources.project import Source
 from opkiln._sources.tools import Compiler
@@ -73,7 +73,7 @@ def _mentioned(macros: Sequence[str], includes: Sequence[str], command: Sequence
     def files(folder: Path) -> list[str]:
         (folder / "torch.cpp").write_text(_including(includes))
         trials.output([*command, "-M", "-MF", "torch.d", "torch.cpp"], folder, "fails", seconds=_LISTING_SECONDS)
-        return headers.reported(folder / "torch.d", folder)
+        return depfiles.reported(folder / "torch.d", folder)
 
     def search(folder: Path) -> list[str]:
         found = set()

@@ -2,13 +2,12 @@
 
 import os
 import re
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-from opkiln._errors import ArgumentError, BuildError
+from opkiln._errors import ArgumentError
 from opkiln._sources import flags, scan
 from opkiln._sources.flags import Flag
 
@@ -82,45 +81,28 @@ def listed(values: Any, what: str) -> list[Any]:
         values = [values] if values else []
     if not isinstance(values, Iterable):
         raise ArgumentError(f"{what} must be a list, not {values!r}.")
-    values = list(values)
+    values = sorted(values, key=str) if isinstance(values, set | frozenset) else list(values)
     for each in values:
         if not isinstance(each, str | os.PathLike | Source):
             raise ArgumentError(f"{what} must hold strings or paths, not {each!r}.")
     return [each for each in values if each != ""]
 
 
-def _rendered(path: Path, context: Mapping[str, Any], include_dirs: Sequence[Path]) -> str:
-    import traceback
-
-    import jinja2
-
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader([path.parent, *include_dirs], encoding="utf-8-sig"),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    try:
-        return environment.get_template(path.name).render(context)
-    except Exception as error:  # a template can call anything in its context
-        frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.endswith(".py")]
-        place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else path
-        advice = " Pass it in `context`." if isinstance(error, jinja2.UndefinedError) else ""
-        raise BuildError(f"{place} cannot be rendered: {type(error).__name__}: {error}.{advice}") from None
-
-
 def _source(given: Location | Source, request: Request, include_dirs: Sequence[Path]) -> Source:
     if isinstance(given, Source):
         return given
-    path = request.base / given
-    path = path.parent.resolve() / path.name
+    folder, name = os.path.split(given)
+    flags.check_one_line(path := flags.located(request.base, folder) / name)
+    if name.startswith("@"):
+        raise ArgumentError(f"a compiler takes the name {name} for a file of flags. Rename it without the @.")
     try:
-        text = scan.read(path)
+        text = scan.source_text(path)
     except OSError as error:
         raise ArgumentError(f"{request.name}'s source {path} cannot be read: {error.strerror}.") from None
     if path.suffix == _TEMPLATE:
-        return Source(path.stem, _rendered(path, request.context, include_dirs), path.parent, is_written=True)
+        from opkiln._sources.rendering import rendered
+
+        return Source(path.stem, rendered(path, request.context, include_dirs), path.parent, is_written=True)
     if path.suffix in _HEADER_SUFFIXES:
         raise ArgumentError(f"{path.name} is a header. Leave it out: the headers that sources include are tracked.")
     return Source(path.name, text, path.parent)
@@ -135,27 +117,18 @@ def _kind(sources: Sequence[Source], include_dirs: Sequence[Path]) -> str:
     return "operators" if any(map(_USES_TORCH.search, texts)) else "plain"
 
 
-def _expanded(word: str, base: Path) -> list[str]:
-    """A response file's words count as flags, so that changing them builds again."""
-    file = base / word[1:]
-    return shlex.split(scan.read(file)) if word.startswith("@") and file.is_file() else [word]
-
-
 def _words(given: Iterable[str], what: str, kind: str, base: Path) -> list[str]:
     words = [os.fspath(each) for each in listed(given, what)]
-    try:
-        if kind != "plain":  # torch hands its flags to a shell, and extensions rely on that
-            words = [word for each in words for word in shlex.split(each)]
-        return [word for each in words for word in _expanded(each, base)]
-    except ValueError as error:
-        raise ArgumentError(f"{what} {words} cannot be split into words: {error}.") from None
+    if kind != "plain":  # torch hands its flags to a shell, and extensions rely on that
+        words = [word for each in words for word in flags.split(each)]
+    return list(flags.expanded(words, base))
 
 
 def read(request: Request) -> Project:
     name, base = request.name, request.base
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
         raise ArgumentError(f"a library's name must be a C identifier, such as my_ops, not {name!r}.")
-    include_dirs = [(base / each).resolve() for each in listed(request.include_dirs, "the include folders")]
+    include_dirs = [flags.located(base, each) for each in listed(request.include_dirs, "the include folders")]
     files = [_source(each, request, include_dirs) for each in listed(request.sources, "the sources")]
     sources = [each for each in files if each.suffix not in _HEADER_SUFFIXES]
     if not sources:

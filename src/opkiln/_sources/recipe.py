@@ -1,6 +1,7 @@
 """A project's identity for one backend and target, and the way to its plan."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from opkiln import _settings
@@ -67,6 +68,11 @@ def recipe_for(project: Project, backend: OpBuilder, history: History | None = N
         made.exports["linked"] = linked_digests()  # in place, as the build adds the headers to it
         return made
 
+    def lesser() -> Iterator[Recipe]:
+        ranks = {target: backend._rank(target) for target in backend._wheel_targets(os.uname().machine)}
+        for _, target in sorted((rank, target) for target, rank in ranks.items() if rank):
+            yield recipe_for(project, type(backend)(backend.op, target))
+
     return Recipe(
         project.name,
         backend.backend,
@@ -76,4 +82,5 @@ def recipe_for(project: Project, backend: OpBuilder, history: History | None = N
         plan,
         wanted=Wanted(project.name, [(content, variant)], backend._rank),
         is_current=is_current,
+        lesser=lesser,
     )

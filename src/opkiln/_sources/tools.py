@@ -1,16 +1,18 @@
 """The commands that compile and link one project for one backend and target."""
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from opkiln import _settings
 from opkiln._builder import OpBuilder
 from opkiln._device.builder import DeviceOpBuilder
 from opkiln._device.toolchains import Proven
-from opkiln._errors import ArgumentError
+from opkiln._errors import ArgumentError, CannotBuildError
 from opkiln._sources import flags, hosts, torch_build
 from opkiln._sources.flags import Flag
 from opkiln._sources.project import C_SUFFIX, CXX_SUFFIXES, DEVICE_SUFFIXES, Project, Source
@@ -27,6 +29,9 @@ _FOR_LINKER_TOO = ("-fopenmp", "-pthread", "-fsanitize=", "-flto", "--coverage",
 _SYSTEM_PREFIXES = (Path("/"), Path("/usr"), Path("/usr/local"))  # compilers search these by themselves
 _HOST_FLAGS = {"rocm": ("-D__HIP_PLATFORM_AMD__=1",)}
 _LANGUAGE_FLAGS = {"rocm": ("-x", "hip"), "xpu": ("-x", "c++")}
+# A plain library must use its own functions and data, not namesakes in the C library or in its own earlier version.
+_OWN_DATA = {("gcc", "c++"): ("-fno-gnu-unique",)}
+_PLAIN_LINK = "-Wl,-Bsymbolic,--as-needed"
 _KNOWN_TO_CCACHE = ("cuda", "rocm")
 
 
@@ -75,9 +80,10 @@ class Tools:
 
     @cached_property
     def native(self) -> list[str]:
-        """What `-march=native` means here, if the user's flags ask for it."""
+        """What `-march=native` means here, if the user's flags or compilers ask for it."""
         words = flags.spelt(self._project.host_flags + self._project.device_flags)
-        return _processor() if any(word.endswith("=native") or word == "-xHost" for word in words) else []
+        words += [_settings.setting(each.variable) or "" for each in (hosts.C, hosts.CXX)]
+        return _processor() if any(re.search(r"=native\b|-xHost\b", word) for word in words) else []
 
     def users_flags(self, language: str) -> list[Flag]:
         if language == "device":
@@ -115,7 +121,7 @@ class Tools:
     def _for_host(self, language: str) -> Compiler:
         machine, machine_flags = self._backend._host_machine()
         host = hosts.find(hosts.C if language == "c" else hosts.CXX, self._standard(language), machine)
-        tuning = [] if self.torch else ["-O2", *machine_flags]
+        tuning = [] if self.torch else ["-O2", *machine_flags, *_OWN_DATA.get((host.family, language), ())]
         return Compiler(
             host.launcher,
             host.command,
@@ -181,6 +187,12 @@ class Tools:
         # The launchers' shortcuts past the preprocessor miss a new header earlier on the path.
         return variables | {"CCACHE_NODIRECT": "1", "CCACHE_NODEPEND": "1", "SCCACHE_DIRECT": "false"}
 
+    def library_folders(self) -> Iterator[Path]:
+        """The user's, then the toolkit's if there is one."""
+        yield from flags.library_folders(self._project.link_flags)
+        with contextlib.suppress(CannotBuildError):
+            yield from self._toolkit_dirs("lib64", "lib").values()
+
     def link(self, objects: Sequence[str], output: str) -> list[str]:
         project = self._project
         if self._device:
@@ -193,13 +205,15 @@ class Tools:
             libraries = [*(f"-L{folder}" for folder in folders), *toolchain.libraries]
         else:
             linker = list(self.compiler("c++" if "c++" in self.languages else "c").command)
+            linker += [] if self.torch else [_PLAIN_LINK]
             libraries = ["-lm"]
         if self.torch:
             libraries = [*self.torch.link_flags(self._backend.backend, project.kind), *libraries]
         # An extension's OpenMP is the one that torch has loaded.
         shared = [each for each in project.host_flags if each.option.startswith(_FOR_LINKER_TOO) and not self.torch]
         linker = [word for word in linker if word != "-shared"] + ([] if project.kind == "program" else ["-shared"])
-        return [*linker, *flags.spelt(shared), *objects, "-o", output, *flags.spelt(project.link_flags), *libraries]
+        users = flags.spelt(flags.with_versioned_names(project.link_flags, list(self.library_folders())))
+        return [*linker, *flags.spelt(shared), *objects, "-o", output, *users, *libraries]
 
 
 def _processor() -> list[str]:

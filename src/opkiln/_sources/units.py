@@ -1,6 +1,7 @@
 """One build's steps. What an earlier build compiled is reused, and what this one compiles is kept."""
 
 import contextlib
+import os
 import re
 import time
 from collections.abc import Sequence
@@ -8,16 +9,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opkiln import _machine
-from opkiln._build import ninja, trials
+from opkiln._build import folders, ninja, trials
 from opkiln._build.plan import BuildPlan, Step, key_of
 from opkiln._errors import BuildError
-from opkiln._sources import flags, headers, parts, precompiled, scan
+from opkiln._sources import depfiles, flags, parts, precompiled, scan
 from opkiln._sources.headers import Places
 from opkiln._sources.project import Project, Source
 from opkiln._sources.tools import Compiler, Tools
 
 _CLOCK_TICK = 0.012  # a file's time may lag the clock by this much
 _COMPILE_ERROR = re.compile(r":\d+: error: ")
+_DAMAGED_HEADER = re.compile(r"\bPCH\b|internal compiler error|frontend command failed|precompiled (file|header)")
 _TORCH_JOB_BYTES = 2 << 30
 # clang would look for the header's text where it was compiled, and that folder is gone.
 _PRECOMPILING = {"clang": ("-Xclang", "-fmodules-embed-all-files", "-fpch-instantiate-templates")}
@@ -32,8 +34,8 @@ class History:
     """What one attempt at a build tells the next."""
 
     def __init__(self) -> None:
-        self.stamps: dict[str, tuple[int, ...]] = {}
-        self.may_be_lean = True
+        self.stamps: dict[str, object] = {}  # None for a file that was missing
+        self.may_be_lean = self.may_reuse = True
 
 
 class _Output(NamedTuple):
@@ -58,6 +60,23 @@ def _overlap(own: Path, other: Path) -> bool:
     if own.is_dir() and other.is_dir():
         return any(_overlap(each, other / each.name) for each in own.iterdir())
     return own.is_file() and other.is_file()
+
+
+def _finished(folder: Path) -> set[str]:
+    """The outputs whose commands succeeded. On a full disk, ninja's log may end in mid-line."""
+    try:
+        return set(re.findall(r"^(?:.*\t){3}(.*)\t", (folder / ".ninja_log").read_text(), re.MULTILINE))
+    except OSError:
+        return set()
+
+
+def _stamp(file: str) -> tuple[int, object] | None:
+    """When the file, or the link to it, last changed; and all that tells of a change."""
+    try:
+        [stamp] = trials.stamps([file])
+        return max(stamp[2], os.lstat(file).st_ctime_ns), stamp
+    except OSError:
+        return None
 
 
 def object_name(number: int) -> str:
@@ -100,6 +119,9 @@ class Attempt:
             compiler.identity, compiler.defaults, flags.without_paths(chosen), torch, self._tools.native, content
         )
 
+    def _find(self, key: str, places: Places) -> parts.Part | None:
+        return parts.find(key, places) if self._history.may_reuse else None
+
     def _reuse(self, output: str, part: parts.Part) -> None:
         self._steps.append(Step(output, (), ("ln", "-s", str(part.file), output)))
 
@@ -108,7 +130,7 @@ class Attempt:
         places = Places(own_folders([source], compiler.flags), compiler.system_dirs)
         rendered = [(each.name, each.text) for each in project.headers]
         key = self._key(compiler, compiler.flags, source.name, source.text, source.is_written, rendered)
-        if part := parts.find(key, places):
+        if part := self._find(key, places):
             self._outputs[output] = _Output(key, places, part, source)
             return self._reuse(output, part)
         folder = self._add_precompiled(source, compiler) if language == "c++" else None
@@ -138,7 +160,7 @@ class Attempt:
         if output not in self._outputs:
             self._files |= {f"{folder}/{name}": text for name, text in files.items()}
             places = Places([], compiler.system_dirs)
-            self._outputs[output] = _Output(key, places, part := parts.find(key, places))
+            self._outputs[output] = _Output(key, places, part := self._find(key, places))
             if part:
                 self._reuse(output, part)
             else:
@@ -155,8 +177,9 @@ class Attempt:
         return any(_overlap(own, folder) for own in searched for folder in system)
 
     def _collect(self, folder: Path, printed: str) -> None:
-        log = folder / ".ninja_log"
-        finished = {line.split("\t")[3] for line in log.read_text().splitlines()[1:]} if log.exists() else set()
+        finished = _finished(folder)
+        failure = "" if finished >= self._outputs.keys() else printed
+        self._check_reused(failure)
         read: dict[str, list[str]] = {}
         probed: list[str] = []
         new = []
@@ -174,8 +197,9 @@ class Attempt:
         self._check_unchanged(self._places.watched(record))
         for output, key, its_record in new:
             parts.keep(key, folder / output, its_record)
-        if "FAILED:" in printed:
-            self._consider_another_try(printed)
+        if self._is_lean and _COMPILE_ERROR.search(failure):
+            self._history.may_be_lean = False
+            raise TryAgain(f"{self._project.name} did not compile with only the usual torch headers")
         self._exports["headers"] = record
 
     def _reported(self, folder: Path, depfile: Path, output: _Output) -> list[str]:
@@ -183,7 +207,7 @@ class Attempt:
         if not depfile.exists():  # a vendor's compiler may ignore -MD
             found = scan.own_headers(source.text, source.folder, output.places.own) if source else ()
             return [str(path) for path, _ in found]
-        files = headers.reported(depfile, folder.resolve())
+        files = depfiles.reported(depfile, folder.resolve())
         depfile.unlink()
         if output.precompiled:  # clang also lists that header's own text, where it once was
             files = [file for file in files if f"/{Path(output.precompiled).parent}/" not in file]
@@ -200,14 +224,15 @@ class Attempt:
         """The keys and digests must be of the text that the compiler saw."""
         on_disk = [each for each in self._project.sources if not each.is_written]
         earlier, edited = self._history.stamps, []
-        for file in [*files, *(each.path for each in on_disk)]:
-            try:
-                [stamp] = trials.stamps([file])
-            except OSError:
-                edited.append(file)
-                continue
+        for file in dict.fromkeys([*files, *(each.path for each in on_disk)]):
+            stamp = _stamp(file)
+            if stamp is None and earlier.get(file, ()) is None:
+                raise BuildError(
+                    f"the compiler says that it read {file}, but there is no such file, so changes to it would be "
+                    "missed. Rename its folder without any backslash or other unusual character."
+                )
             # A file server's clock may be ahead. A file that is as the last attempt left it has not been edited.
-            if stamp[2] > self._started and earlier.get(file) != stamp:
+            if stamp is None or (stamp[0] > self._started and earlier.get(file) != stamp):
                 edited.append(file)
                 earlier[file] = stamp
         with contextlib.suppress(OSError):
@@ -215,13 +240,13 @@ class Attempt:
         if edited:
             raise TryAgain(f"{edited[0]} changed while {self._project.name} was being built")
 
-    def _consider_another_try(self, printed: str) -> None:
+    def _check_reused(self, failure: str) -> None:
+        """Success proves nothing: a linker takes an emptied object for a script that asks for nothing."""
         for each in self._outputs.values():
-            if each.reused and not each.reused.file.exists():
-                raise TryAgain(f"the cache was cleared while {self._project.name} was being built")
-            if each.reused and not each.source and ("PCH" in printed or "internal compiler error" in printed):
-                parts.discard(each.reused)
+            if each.reused and not each.reused.is_intact():
+                self._history.may_reuse = False
+                raise TryAgain(f"the cache changed while {self._project.name} was being built")
+            if each.reused and not each.source and _DAMAGED_HEADER.search(failure):
+                self._history.may_reuse = False
+                folders.discard(each.reused.file.parent)
                 raise TryAgain("the precompiled torch header is damaged")
-        if self._is_lean and _COMPILE_ERROR.search(printed):
-            self._history.may_be_lean = False
-            raise TryAgain(f"{self._project.name} did not compile with only the usual torch headers")
