@@ -48,7 +48,7 @@ def test_a_runaway_trace_is_stopped_as_it_grows_and_only_once():
             turns.append(None)
             x = x + 1
 
-    with pytest.raises(opkiln.TraceError, match=r"more values than the limit of 4,096(.|\n)*x = x \+ 1"):
+    with pytest.raises(opkiln.TraceError, match=r"more values than the limit of 8,192(.|\n)*x = x \+ 1"):
         runaway(torch.ones(1))
     assert len(turns) < limits.MOST_VALUES
 
@@ -59,9 +59,9 @@ def test_a_runaway_trace_is_stopped_as_it_grows_and_only_once():
         (lambda x, n: (x,) * n, 60, "61 results"),
         (lambda x, n: kl.split(x, n)[0], 32, "33 parts"),
         (lambda x, n: kl.concat(*[x] * n), 32, "33 parts"),
-        (lambda x, n: kl.split(sum([x] * n), 32)[0], 126, "each part of a split counts"),
+        (lambda x, n: kl.split(sum([x] * n), 32)[0], 254, "each part of a split counts"),
         (lambda x, n: sum(kl.sum(x + k) for k in range(n)), 256, "257 reductions"),
-        (rounds, 127, "128 rounds of reductions"),
+        (rounds, 180, "181 rounds of reductions"),
         (lambda x, n: kl.require(x, x > 0, "é" * n), 250, "502 bytes"),
     ],
 )
@@ -101,8 +101,8 @@ def test_the_most_axes():
             call(x[None])
 
 
-def test_the_largest_graph_needs_no_recursion():
-    op = float32_op(diamonds(limits.MOST_VALUES - 8))
+def test_a_deep_graph_and_its_gradient_need_no_recursion():
+    op = float32_op(diamonds(3 * sys.getrecursionlimit()))
     assert "okl_backward0" in "".join(opkiln.get_builder(op, "cuda").render().values())
     x = torch.tensor([-2.0, 3.0], dtype=torch.float64, requires_grad=True)
     assert_matches(op.reference(x, 1.0), x.abs())
@@ -127,7 +127,8 @@ def lines_run(function):
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda", "npu"])
 @pytest.mark.parametrize("graph", GRAPHS)
-def test_tracing_gradients_and_rendering_are_linear(graph, backend):
+def test_tracing_gradients_and_rendering_are_linear(graph, backend, monkeypatch):
+    monkeypatch.setattr("opkiln.builders.cpu.dialect._COSTLY_LOOP", 0)  # or small loops are unrolled further
     builder_class = type(opkiln.get_builder("swiglu", backend))
 
     def render(size):

@@ -270,6 +270,10 @@ def pair(even: Value, odd: Value) -> Tensor:
     return _join((even, odd), True, "pair")
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:

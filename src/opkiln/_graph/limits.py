@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from opkiln._errors import ArgumentError, TraceError
 from opkiln._graph.nodes import REDUCTIONS, Graph, Node, ancestors
 
-MOST_VALUES = 4096  # a backward kernel may hold all of them on a thread's stack
-MOST_VALUE_ROUNDS = 32768  # each round of reductions may compute every value again
+MOST_VALUES = 8192  # a backward kernel may hold all of them on a thread's stack
+MOST_VALUE_ROUNDS = 65536  # each round of reductions may compute every value again
 MOST_REDUCTIONS = 256
 MOST_ARGUMENTS = 60  # torch's operators take 64, and a backward one has two more than its op
 MOST_RESULTS = 60
@@ -14,6 +14,7 @@ MOST_PARTS = 32
 MOST_STRUCTURES = 1024
 MOST_MESSAGE_BYTES = 500  # a kernel's caller has room for 511
 MOST_AXES = 30  # the evaluator adds up to two, and NumPy 1 takes 32
+MOST_COLUMNS = 2**31 - 1  # for an op that uses the column index
 
 _SPLIT = "Split it into several ops"
 

@@ -101,7 +101,7 @@ class Definition:
     @cached_property
     def standard_variants(self) -> tuple[Variant, ...]:
         variants = [
-            self._standard_variant(choices, *precision)
+            self._standard_variant(choices, self.weights, *precision)
             for choices in self.standard or [{}]
             for precision in _STANDARD_PRECISIONS
         ]
@@ -112,7 +112,7 @@ class Definition:
         state = [each.name for each in floats if each.mutable]
         return state if 0 < len(state) < len(floats) else [each.name for each in floats[1:]]
 
-    def _standard_variant(self, choices: Mapping[str, Any], data: str, weight: str) -> Variant:
+    def _standard_variant(self, choices: Mapping[str, Any], weights: Sequence[str], data: str, weight: str) -> Variant:
         def value(parameter: Parameter) -> Any:
             if parameter.name in choices:
                 return choices[parameter.name]
@@ -134,7 +134,7 @@ class Definition:
                     raise TraceError(f"op {self.name!r}: {parameter.name!r} cannot have the dtype {chosen!r}.")
                 dtypes.append(chosen)
             elif parameter.is_float_tensor:
-                dtypes.append(weight if parameter.name in self.weights else data)
+                dtypes.append(weight if parameter.name in weights else data)
             else:
                 dtypes.append(DEFAULTS[parameter.kind])
         return Variant(structure, tuple(dtypes))

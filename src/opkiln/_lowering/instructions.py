@@ -8,9 +8,10 @@ from typing import Any, Literal
 
 from opkiln._dtypes import INTEGER_RANGES, KINDS
 from opkiln._graph.buffers import Buffer
+from opkiln._graph.limits import MOST_COLUMNS
 from opkiln._graph.nodes import COMPARISONS, HOST, REDUCTIONS, ROW, UNIFORM, Node, Shape, ancestors
 from opkiln._graph.program import Program, resolve_dtype
-from opkiln._lowering.ranges import INT32, MOST_COLUMNS, Range, fits, value_range
+from opkiln._lowering.ranges import INT32, Range, fits, value_range
 
 # On the host, values are f64, i64 or bool. Elsewhere they are f32, i32, i64 or bool.
 Type = Literal["f64", "f32", "i64", "i32", "bool"]

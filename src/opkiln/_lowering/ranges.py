@@ -9,7 +9,6 @@ Range = tuple[int, int]
 
 INT32 = INTEGER_RANGES["int32"]
 _INT64 = INTEGER_RANGES["int64"]
-MOST_COLUMNS = INT32[1]  # for an op that uses the column index
 
 # Each of these takes its extremes at the corners of its inputs' ranges.
 _MONOTONE: dict[str, Callable[[int, int], int]] = {

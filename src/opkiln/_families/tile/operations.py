@@ -63,7 +63,7 @@ def _logic(m: Arithmetic, op: str, type: str, inputs: Sequence[Value]) -> Value:
     if op == "where":
         return m.from_flags(m.where(first, m.flags(inputs[1]), m.flags(inputs[2])))
     second = m.flags(inputs[1])
-    return m.from_flags(m.where(first, second, 0.0) if op in ("and", "minimum") else m.where(first, 1.0, second))
+    return m.from_flags(m.where(first, second, 0.0) if op == "and" else m.where(first, 1.0, second))
 
 
 def _not(m: Arithmetic, flags: Number) -> Condition:
@@ -91,8 +91,6 @@ def _integer(m: Arithmetic, instruction: Instruction, inputs: Sequence[Number]) 
             return m.shift(op, a, int(instruction.inputs[1].inputs[0].attribute))
         case "narrow":
             return wrapped(m, a, instruction.attribute)
-        case "floor" | "round":
-            return a
     # Only floats are compared. A difference is zero just when its two sides are equal, even if it overflows.
     larger = m.binary("maximum", a, b) if op in ("lt", "le") else b
     difference = m.to_float(m.sub(larger, b if op == "le" else a))
