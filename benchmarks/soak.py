@@ -158,7 +158,9 @@ class Soak:
 
     def kill(self) -> bool:
         """A process that is running a compiler: alone, so that the compiler goes on, or with all that it started."""
-        builders = {session for pid, session in sessions().items() if pid != session} & set(self.jobs) - self.killed
+        running = sessions()
+        self.killed &= {*running.values(), *self.jobs}  # the numbers of the rest may be given out again
+        builders = {session for pid, session in running.items() if pid != session} & set(self.jobs) - self.killed
         if builders:
             self.killed.add(victim := self.chance.choice(sorted(builders)))
             os.kill(victim, signal.SIGKILL)
@@ -199,8 +201,10 @@ class Soak:
                     due.remove(first)
                     self.counts[name] += 1
             self.reap()
+            if self.counts["loads"] == loads and not self.faults and not all(map(self.counts.get, HARM)):
+                loads += self.options.processes  # a short run goes on until each kind of harm has found a victim
+                self.command("clear")
         self.wait()
-        self.faults += [f"too short a run: there was no {name}" for name in HARM if not self.counts[name]]
 
     def check_leftovers(self) -> None:
         deadline = time.monotonic() + self.options.patience

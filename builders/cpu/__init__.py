@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -54,6 +55,12 @@ def _flags(target: str) -> tuple[str, ...]:
     return (*_FLAGS, *targets.TIERS[target].flags)
 
 
+def _trial_files(target: str) -> dict[str, str]:
+    files = _files("vector/trial.c", "vector/simd.h")
+    within_tier = _WITHIN_TIER.format(macro=targets.TIERS[target].next_macro, target=target)
+    return files | {"trial.c": within_tier + files["trial.c"]}
+
+
 def _compiler(target: str) -> compilers.Compiler:
     machine = targets.TIERS[target].machine
     if machine == targets.machine():
@@ -64,12 +71,9 @@ def _compiler(target: str) -> compilers.Compiler:
             [[f"{triple}-gcc"], ["clang", f"--target={triple}"]],
             f"gcc-{triple}".replace("_", "-"),
         )
-    candidates += compilers.zig_for(machine)
-    files = _files("vector/trial.c", "vector/simd.h")
-    files["trial.c"] = _WITHIN_TIER.format(macro=targets.TIERS[target].next_macro, target=target) + files["trial.c"]
-    trial = compilers.Trial(files, (*_flags(target), "-shared"), ("-lm",), f"__{machine}__")
+    trial = compilers.Trial(lambda: _trial_files(target), (*_flags(target), "-shared"), ("-lm",), f"__{machine}__")
     remedy = f"Install one (on Debian, `apt install {package}`; anywhere, `pip install 'opkiln[zig]'`), or set CC."
-    return compilers.find(candidates, trial, remedy)
+    return compilers.find(chain(candidates, compilers.zig_for(machine)), trial, remedy)
 
 
 def _build_key(target: str) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
@@ -164,10 +165,15 @@ def command(name: str) -> list[str] | None:
         raise SettingError(f"{name}={text!r} is not a command ({error}). Mend it, or unset it.") from None
 
 
+@cache
+def _expanded(text: str) -> Path:
+    return Path(text).expanduser()
+
+
 def cache_dir() -> Path | None:
     text = setting("OPKILN_CACHE_DIR")
     try:
-        return Path(text).expanduser().absolute() if text else None
+        return _expanded(text).absolute() if text else None
     except RuntimeError:
         raise SettingError(f"OPKILN_CACHE_DIR={text!r} starts at no known home. Give a full path.") from None
 

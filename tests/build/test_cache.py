@@ -62,7 +62,7 @@ def test_a_launcher_a_link_and_a_foreign_banner_change_nothing(sandbox):
     assert sandbox.run(CC=f"env '{link / sandbox.compiler.name}'") == ""
 
 
-def test_two_torch_versions_and_two_pythons_share_a_kernel(sandbox):
+def test_a_kernel_serves_a_process_that_claims_another_torch_and_python(sandbox):
     sandbox.run()
     other = """
         import sys, types

@@ -119,6 +119,20 @@ def test_a_library_is_loaded_once_and_finds_those_that_it_needs(tiny):
     assert len({ctypes.cast(snapshots.load(needed).answer, ctypes.c_void_p).value for _ in range(2)}) == 1
 
 
+def test_a_build_survives_the_removal_of_the_whole_cache(tiny, own_cache, tmp_path):
+    plan = (recipe := tiny()).plan()
+    remove_once = (
+        "sh",
+        "-c",
+        'if mkdir "$0/removed"; then rm -rf "$1"; fi; shift; "$@"',
+        str(tmp_path),
+        str(own_cache),
+    )
+    step = plan.steps[0]._replace(command=remove_once + plan.steps[0].command)
+    assert Library(recipe._replace(plan=lambda: plan._replace(steps=[step]))).handle.answer() == int(recipe.name)
+    assert (tmp_path / "removed").exists()
+
+
 def test_a_long_build_tells_how_far_it_is(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(obtain, "_LONG_SILENCE", 0.01)
     monkeypatch.setattr(opkiln._settings, "announce", lambda text: (tmp_path / text).touch())
@@ -133,6 +147,6 @@ def test_a_long_build_tells_how_far_it_is(tiny, tmp_path, monkeypatch):
 
 def test_a_small_soak_finds_no_fault():
     script = Path(__file__).parents[2] / "benchmarks" / "soak.py"
-    command = [sys.executable, script, "--processes", "4", "--loads", "24", "--ops", "cube"]
+    command = [sys.executable, script, "--processes", "4", "--loads", "24", "--ops", "cube", "source"]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0 and done.stdout.startswith("loads: 24,"), done.stdout + done.stderr
+    assert done.returncode == 0 and done.stdout.endswith("\n0 faults\n"), done.stdout + done.stderr

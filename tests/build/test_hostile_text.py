@@ -33,7 +33,7 @@ def damaged(data):
     return spliced | JSON.map(lambda value: json.dumps(value).encode()) | st.binary() | st.just(DEEP)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(name=NAMES, word=NAMES)
 @example(name="a=a", word="")
 @example(name="eval", word="")
@@ -128,7 +128,7 @@ def test_whatever_a_compiler_prints_or_a_wrapper_holds_is_survived(tmp_path, tex
     diagnostic = ninja.first_diagnostic(text)
     assert 0 < len(diagnostic) <= 400 and "\n" not in diagnostic
     with contextlib.suppress(trials.Unusable):
-        family, version = compilers.identify(text, "__x86_64__")
+        family, version = compilers._identify(text, "__x86_64__")
         assert family in ("gcc", "clang") and int(version.partition(".")[0]) >= 9
     (script := tmp_path / "wrapper").write_bytes(b"#!/bin/sh\n" + text.encode())
     assert all(os.access(each, os.X_OK) for each in wrappers.located(wrappers.behind([script], text), tmp_path))

@@ -3,13 +3,13 @@
 import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from opkiln import _settings
 from opkiln._build import folders, trials, wrappers
-from opkiln._build.plan import file_digest, key_of
+from opkiln._build.plan import key_of
 from opkiln._build.trials import Unusable
 from opkiln._errors import CannotBuildError, SettingError
 
@@ -20,7 +20,7 @@ _ZIG_SECONDS = 180  # its first link for a target builds its own runtime
 class Trial(NamedTuple):
     """What a compiler must get through: `trial.c`, with these flags, to a library for this machine."""
 
-    files: Mapping[str, str]
+    files: Callable[[], Mapping[str, str]]
     flags: tuple[str, ...]
     libraries: tuple[str, ...]
     machine_macro: str
@@ -36,19 +36,15 @@ class Compiler(NamedTuple):
         return f"{self.family} {self.version} ({' '.join(self.command)})"
 
 
-def zig_for(machine: str) -> list[list[str]]:
+def zig_for(machine: str) -> Iterator[list[str]]:
     """The compiler of the `zig` extra, if that is installed. It brings its own linker and glibc headers."""
     from importlib.util import find_spec
 
-    spec = find_spec("ziglang")
-    if spec is None or spec.origin is None:
-        return []
-    # Its default cache is under a home folder, which there may not be.
-    caches = [f"ZIG_{scope}_CACHE_DIR={folders.writable_root() / 'zig'}" for scope in ("GLOBAL", "LOCAL")]
-    program = str(Path(spec.origin).with_name("zig"))
-    return [
-        [shutil.which("env", path=os.defpath) or "env", *caches, program, "cc", f"--target={machine}-linux-gnu.2.17"]
-    ]
+    if (spec := find_spec("ziglang")) and spec.origin:
+        # Its default cache is under a home folder, which there may not be.
+        caches = [f"ZIG_{scope}_CACHE_DIR={folders.writable_root() / 'zig'}" for scope in ("GLOBAL", "LOCAL")]
+        env, program = shutil.which("env", path=os.defpath) or "env", str(Path(spec.origin).with_name("zig"))
+        yield [env, *caches, program, "cc", f"--target={machine}-linux-gnu.2.17"]
 
 
 def _is_zig(command: Sequence[str]) -> bool:
@@ -62,7 +58,7 @@ def spelt_for(command: Sequence[str], flags: Sequence[str]) -> tuple[str, ...]:
     return (*("-mcpu=baseline" if flag.startswith("-march=") else flag for flag in flags), "-fno-sanitize=all", "-s")
 
 
-def find(candidates: Sequence[Sequence[str]], trial: Trial, remedy: str) -> Compiler:
+def find(candidates: Iterable[Sequence[str]], trial: Trial, remedy: str) -> Compiler:
     """CC if it is set, else the first candidate that works."""
     if explicit := _settings.c_compiler():
         try:
@@ -71,15 +67,15 @@ def find(candidates: Sequence[Sequence[str]], trial: Trial, remedy: str) -> Comp
             trials.watcher.weighed(" ".join(explicit), "refused", str(problem))
             raise SettingError(f"CC={' '.join(explicit)!r} {problem}. Mend it, or unset it.") from None
     refusals = []
-    names = ["zig" if _is_zig(command) else command[0] for command in candidates]
-    for number, (name, command) in enumerate(zip(names, candidates, strict=True)):
+    named = (("zig" if _is_zig(command) else command[0], command) for command in candidates)
+    for name, command in named:
         try:
             compiler = _taken(_prove(command, trial), "it is the first to pass a trial build")
         except Unusable as problem:
             trials.watcher.weighed(name, "refused", str(problem))
             refusals.append(f"{name} {problem}")
         else:
-            trials.watcher.unneeded(names[number + 1 :])
+            trials.watcher.unneeded(later for later, _ in named)
             return compiler
     raise CannotBuildError(f"no working C compiler: {'; '.join(refusals)}. {remedy}")
 
@@ -100,18 +96,13 @@ def _prove(words: Sequence[str], trial: Trial) -> Compiler:
     key = key_of("c", command, trials.stamps(programs), trial.flags)
 
     def holds(answer: dict[str, Any]) -> bool:
-        return bool(answer["stamps"] == _stamps(answer["behind"], command))
+        return bool(answer["stamps"] == wrappers.stamps(programs, answer["behind"]))
 
     answer = trials.remembered(key, lambda folder: _try(command, programs, trial, folder), holds)
     return Compiler(command, answer["family"], answer["version"], answer["identity"])
 
 
-def _stamps(names: Sequence[str], command: Sequence[str]) -> str:
-    """The same for any PATH that has the same programs, in the same order."""
-    return key_of(list(dict.fromkeys(trials.stamps(wrappers.located(names, Path(command[0]).parent)))))
-
-
-def identify(listing: str, machine_macro: str) -> tuple[str, str]:
+def _identify(listing: str, machine_macro: str) -> tuple[str, str]:
     """A compiler's family and version, from its macros."""
     macros = dict(re.findall(r"^#define (\w+) ?(\S*)", listing, re.MULTILINE))
     if "__clang__" in macros:
@@ -131,17 +122,16 @@ def identify(listing: str, machine_macro: str) -> tuple[str, str]:
 
 
 def _try(command: tuple[str, ...], programs: list[Path], trial: Trial, folder: Path) -> dict[str, Any]:
-    for name, text in trial.files.items():
+    for name, text in trial.files().items():
         (folder / name).write_text(text, encoding="utf-8")
     listing = trials.output([*command, "-dM", "-E", "-x", "c", os.devnull], folder, "does not answer as a C compiler")
-    family, version = identify(listing, trial.machine_macro)
+    family, version = _identify(listing, trial.machine_macro)
     behind = wrappers.behind(programs, trials.output([*command, "-v"], folder, None))
-    stamps = _stamps(behind, command)
+    stamps = wrappers.stamps(programs, behind)
     build = [*command, *spelt_for(command, trial.flags), "trial.c", "-o", "trial.so", *trial.libraries]
     trials.output(build, folder, "fails a trial build", seconds=_ZIG_SECONDS if _is_zig(command) else None)
     if not (folder / "trial.so").exists():
         raise Unusable("reports success, but writes no library")
     options = [word for word in command if word.startswith("-")]
-    files = dict.fromkeys(Path(each).resolve() for each in (*programs, *wrappers.located(behind, programs[0].parent)))
-    identity = key_of(sorted(re.findall(r"#define .*", listing)), options, list(map(file_digest, files)))
+    identity = key_of(sorted(re.findall(r"#define .*", listing)), options, wrappers.digests(programs, behind))
     return {"family": family, "version": version, "identity": identity, "behind": behind, "stamps": stamps}

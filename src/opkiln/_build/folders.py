@@ -39,21 +39,21 @@ def _exposure(root: Path) -> str | None:
 
 
 def _nearest(root: Path) -> Path:
-    return next(folder for folder in (root, *root.parents) if os.access(folder, os.F_OK))
+    return root if os.access(root, os.F_OK) or root == root.parent else _nearest(root.parent)
 
 
 def _forbids_programs(root: Path) -> bool:
     return bool(os.statvfs(_nearest(root)).f_flag & os.ST_NOEXEC)
 
 
-def _obstacle(root: Path) -> str | None:
-    """Why new libraries cannot go there."""
+def _obstacle(root: Path) -> str:
+    """Why new libraries cannot go there; empty if they can."""
     if not _is_named(root) and (problem := _exposure(root)):
         return f"the cache {root} is not used, as {problem}"
-    existing = _nearest(root)
-    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-        return f"{root} cannot be written"
-    return f"{root} is mounted noexec" if _forbids_programs(root) else None
+    for folder in (root, *(root / section for section in _SECTIONS)):
+        if not os.access(f"{_nearest(folder)}/.", os.W_OK):
+            return f"{folder} cannot be written"
+    return f"{root} is mounted noexec" if _forbids_programs(root) else ""
 
 
 def _own_folder_in(parent: Path) -> Path:
@@ -87,8 +87,7 @@ def _stand_in(obstacle: str) -> Path:
 def writable_root() -> Path:
     root = _configured_root()
     obstacle = _obstacle(root) if root else "there is no home folder"
-    if obstacle is None:
-        assert root
+    if root and not obstacle:
         return root
     if _exposure(_stand_in(obstacle)):
         _stand_in.cache_clear()

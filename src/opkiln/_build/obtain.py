@@ -105,22 +105,34 @@ def _progress(recipe: Recipe, verbose: bool) -> Iterator[Callable[[str], None]]:
         yield hear
 
 
-def _build(recipe: Recipe, build_key: str, verbose: bool) -> cache.Entry:
+def _attempt(recipe: Recipe, build_key: str, verbose: bool) -> cache.Entry | None:
+    """None if its folder was removed under it, as by `rm -rf` of the cache."""
     from opkiln._build import ninja
 
+    plan = recipe.plan()
+    if verbose:
+        _settings.announce("\n  ".join([f"building {recipe.title}", *(" ".join(s.command) for s in plan.steps)]))
+    with folders.private_folder() as folder:
+        try:
+            with _progress(recipe, verbose) as hear:
+                succeeded, output = ninja.run(plan, folder, hear)
+            if succeeded:
+                return cache.publish(folder, recipe, build_key, plan)
+        except OSError:
+            if folder.exists():
+                raise
+        if not folder.exists():
+            return None
+        (folder / plan.steps[-1].output).unlink(missing_ok=True)
+        raise failure(recipe, folder, output)
+
+
+def _build(recipe: Recipe, build_key: str, verbose: bool) -> cache.Entry:
     started = time.monotonic()
     if foreign := cache.passed_over(recipe):
         _settings.announce(foreign)
-    plan = recipe.plan()
-    with folders.private_folder() as folder:
-        if verbose:
-            _settings.announce("\n  ".join([f"building {recipe.title}", *(" ".join(s.command) for s in plan.steps)]))
-        with _progress(recipe, verbose) as hear:
-            succeeded, output = ninja.run(plan, folder, hear)
-        if not succeeded:
-            (folder / plan.steps[-1].output).unlink(missing_ok=True)
-            raise failure(recipe, folder, output)
-        entry = cache.publish(folder, recipe, build_key, plan)
+    if not (entry := _attempt(recipe, build_key, verbose) or _attempt(recipe, build_key, verbose)):
+        raise OSError("its folder was removed during the build, twice")
     folders.discard(folders.writable_root() / "failed" / recipe.op_key)
     if verbose or not recipe.quiet:
         _settings.announce(f"built {recipe.title} in {time.monotonic() - started:.2f} s")

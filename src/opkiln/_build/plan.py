@@ -63,5 +63,6 @@ def key_of(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
-def file_digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+def file_digest(path: str | Path) -> str:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - a warm load digests dozens, and pathlib is slower
+        return hashlib.sha256(file.read()).hexdigest()

@@ -1,5 +1,6 @@
 """Reads and renders the files of opkiln.templates."""
 
+import os
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -70,5 +71,5 @@ def shared_evenly(routines: Sequence[str], count: int) -> list[list[str]]:
 def generator_digest(template_folders: tuple[str, ...], code_folders: tuple[Path, ...]) -> str:
     """Changes whenever the source generated for an op might: with the templates, or the code behind them."""
     folders = (_root(), *map(path, template_folders), _CORE / "_graph", _CORE / "_lowering", *code_folders)
-    files = [file for folder in folders for file in sorted(folder.iterdir(), key=str)]
-    return key_of([file_digest(file) for file in files if file.suffix in (".py", ".c", ".h", ".j2")])
+    files = [file for folder in folders for file in sorted(each.path for each in os.scandir(folder))]
+    return key_of([file_digest(file) for file in files if file.endswith((".py", ".c", ".h", ".j2"))])

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from opkiln import _settings
+from opkiln._build import trials
+from opkiln._build.plan import file_digest, key_of
 
 _LONGEST_SCRIPT = 1 << 16
 _GCC_DRIVER = r"^COLLECT_GCC=(.+)$"
@@ -44,3 +46,14 @@ def behind(programs: list[Path], banner: str) -> list[str]:
         names += new
         files += located(new, beside)
     return list(dict.fromkeys(names))
+
+
+def stamps(programs: list[Path], names: Iterable[str]) -> str:
+    """Of what is behind the programs. It is the same for any PATH that has the same files, in the same order."""
+    return key_of(list(dict.fromkeys(trials.stamps(located(names, programs[0].parent)))))
+
+
+def digests(programs: list[Path], names: Iterable[str]) -> list[str]:
+    """Of the programs and what is behind them, each once."""
+    hidden = map(Path, located(names, programs[0].parent))
+    return list(map(file_digest, dict.fromkeys(each.resolve() for each in (*programs, *hidden))))
