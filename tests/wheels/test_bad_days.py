@@ -13,7 +13,7 @@ import pytest
 
 from opkiln._build import output
 from opkiln._errors import BuildError
-from processes import Sandbox, is_running, wait_until
+from processes import PRELUDE, Sandbox, is_running, wait_until
 
 COMMANDS = ("wheel", "export")
 
@@ -131,3 +131,17 @@ def test_odd_folders_and_names_and_no_home(sandbox):
     """
     before = f"import shlex, subprocess, sys; sys.path.append({str(odd / 'site')!a})"
     sandbox.run(code + using, before, OPKILN_JIT=0, **homeless)
+
+
+@pytest.mark.wheels
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="aarch64 has one tier")
+def test_a_wheel_runs_on_a_processor_older_than_its_builders(sandbox):
+    sandbox.run('from opkiln._cli import main\nsys.exit(main(["wheel", "__main__:twice", "--out", "out"]))')
+    with zipfile.ZipFile(next(sandbox.folder.glob("out/*.whl"))) as archive:
+        archive.extractall(sandbox.folder / "site")
+    code = f"{PRELUDE}\nuse()\nprint(opkiln.get_builder(twice).build())"
+    # OpenBLAS would obey its variable, and not ask the processor.
+    variables = {name: value for name, value in os.environ.items() if name != "OPENBLAS_CORETYPE"}
+    variables |= {"PYTHONPATH": str(sandbox.folder / "site"), "OPKILN_JIT": "0"}
+    said = subprocess.check_output(["qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", code], env=variables)
+    assert said.endswith(b"/cpu/x86-64/twice.so\n")

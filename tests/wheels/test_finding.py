@@ -219,7 +219,7 @@ JSON = st.recursive(
 FIELDS = ["format", "generator", "abi", "machine", "libraries", *prebuilt.Packed._fields]
 
 
-def test_no_field_of_a_manifest_leads_outside_or_breaks_a_call(install, tmp_path, monkeypatch):
+def test_no_field_of_a_manifest_leads_outside_or_breaks_a_look_up(install, tmp_path, monkeypatch):
     folder = install(only(BEST))
     whole, library = (folder / "manifest.json").read_text(), f"cpu/{BEST}/scaled.so"
     copy = shutil.copytree(folder, folder.with_name("copy"))  # with the right digests
@@ -238,6 +238,7 @@ def test_no_field_of_a_manifest_leads_outside_or_breaks_a_call(install, tmp_path
         manifest = json.loads(whole)
         changed = manifest["libraries"][0] if field in prebuilt.Packed._fields else manifest
         is_harmless = json.dumps(changed[field]) == json.dumps(value) or (field, type(value)) == ("generator", str)
+        is_harmless |= field == "target" and value in targets.runnable()
         changed[field] = value
         (folder / "manifest.json").write_text(json.dumps({**manifest, "checksum": cache.checksum(manifest)}))
         prebuilt._wheels_in.cache_clear()

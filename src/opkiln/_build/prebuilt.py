@@ -118,10 +118,8 @@ def _read(wheel: Wheel) -> Wheel:
 
 
 def _text(fields: dict[str, Any], name: str) -> str:
-    value = fields[name]
-    if not (value and isinstance(value, str)) or (
-        name in ("library", "interface") and not re.fullmatch(_INSIDE, value)
-    ):
+    value, is_path = fields[name], name in ("library", "interface")
+    if not (value and isinstance(value, str)) or (is_path and not re.fullmatch(_INSIDE, value)):
         raise ValueError(f"its {name} is {value!r:.80}")
     return value
 
@@ -195,7 +193,7 @@ def _verdicts(recipe: Recipe) -> Iterator[Entry | str]:
     for wheel, packed in found:
         verdict = _examine(wheel, packed, recipe, wanted)
         yield verdict if isinstance(verdict, Entry) else f"{packed.op} ({packed.target}) in {wheel} {verdict}."
-    # What these hold is not known.
+    # A wheel whose manifest could not be read may hold the op too.
     yield from (f"wheel {each} is passed over: {each.problem}." for each in installed() if not each.generator)
 
 

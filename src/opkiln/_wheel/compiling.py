@@ -28,6 +28,8 @@ def _merged(plans: Sequence[BuildPlan], scratch: Path) -> BuildPlan:
         files |= {f"{number}/{name}": text for name, text in plan.files.items()}
         environment = {"PATH": _settings.tool_environment(plan.tool_folder, scratch)["PATH"], **plan.environment}
         settings = [f"{name}={value}" for name, value in environment.items()]
+        # Not through `env`, which takes a compiler with "=" in its path for one more setting.
+        in_folder = f'cd {number} && export {shlex.join(settings)} && exec "$@"'
         sources = {name for step in plan.steps for name in step.inputs}
         headers = key_of([each for each in plan.files.items() if each[0] not in sources])
         for step in plan.steps:
@@ -36,14 +38,7 @@ def _merged(plans: Sequence[BuildPlan], scratch: Path) -> BuildPlan:
             inputs = [plan.files.get(name, f"{number}/{name}") for name in step.inputs]
             first = first_outputs.setdefault(key_of(step.command, settings, headers, inputs), output)
             if first == output:
-                # Not through `env`, which takes a compiler with "=" in its path for one more setting.
-                command = (
-                    "sh",
-                    "-c",
-                    f'cd {number} && export {shlex.join(settings)} && exec "$@"',
-                    "sh",
-                    *step.command,
-                )
+                command = ("sh", "-c", in_folder, "sh", *step.command)
                 steps.append(Step(output, tuple(f"{number}/{name}" for name in step.inputs), command))
             else:
                 steps.append(Step(output, (first,), ("cp", first, output)))

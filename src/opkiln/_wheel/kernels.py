@@ -31,7 +31,8 @@ def built(
 ) -> Kernels:
     """`targets` are by backend, and an empty list means all of the machine's, or the configured one."""
     started = time.monotonic()
-    platforms.check_portable_compiler()
+    if "cpu" in targets:
+        platforms.check_portable_compiler()
     planned = selection.planned(ops, targets, machine, all_needed)
     libraries = compiling.compiled(planned)
     platform = platforms.of_all(libraries)
@@ -76,7 +77,7 @@ def _added(files: dict[str, bytes], stem: str, suffix: str, content: bytes) -> s
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_+-]+", "_", name)[:100]
+    return re.sub(r"[^A-Za-z0-9_+-]+", "_", name)[:100] or "_"
 
 
 def _digest(content: bytes) -> str:

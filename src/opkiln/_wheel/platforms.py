@@ -24,7 +24,8 @@ _RUNTIMES = {
 _NAMED_VERSIONS = {"GLIBC_ABI_DT_RELR": 36}
 _VERSION = re.compile(r"([A-Z]+)_(\d+(?:\.\d+)*)")
 _ON_EVERY_SYSTEM = re.compile(r"(lib(c|m|dl|rt|pthread|util|resolv|gcc_s|stdc\+\+)|ld-linux-[\w-]+)\.so\.\d+")
-_MANYLINUX = re.compile(r"manylinux(?:_2_(\d+)|1|2010|2014)_")
+_MANYLINUX = re.compile(r"manylinux(?:_2_)?(\d+)_")
+_BY_YEAR = {"1": 5, "2010": 12, "2014": 17}  # the older tags' glibc
 # gcc and clang let -march replace an earlier -march, but not a flag for one extension.
 _EXTENSION_FLAG = re.compile(r"-m(s?sse\d|avx|amx|apx|fma|f16c|bmi|lzcnt|popcnt|movbe|abm|adx|gfni|xop|tbm|cx16)\S*")
 
@@ -43,14 +44,13 @@ class Platform(NamedTuple):
         if own == "any":
             return self.tag
         check_alike({self.machine, next((each for each in MACHINES.values() if own.endswith(each)), own)})
-        # The tags that are named by year are for the oldest glibc here, or one before it.
-        promised = [int(found[1] or _OLDEST_GLIBC - ("2014" not in found[0])) for found in _MANYLINUX.finditer(own)]
+        promised = [_BY_YEAR.get(number) or int(number) for number in _MANYLINUX.findall(own)]
         return self.tag if promised and not (self.glibc and self.glibc <= min(promised)) else own
 
 
 def check_portable_compiler() -> None:
     """For libraries that will run on other machines."""
-    for flag in filter(_EXTENSION_FLAG.fullmatch, _settings.c_compiler() or ()):
+    if flag := next(filter(_EXTENSION_FLAG.fullmatch, _settings.c_compiler() or ()), None):
         raise SettingError(f"CC has the flag {flag}, so even the oldest tier would need a newer CPU. Remove that flag.")
 
 

@@ -48,17 +48,16 @@ def _accepted(definition: Definition) -> list[Structure]:
 
 def _precisions(definition: Definition, structure: Structure, declared: Mapping[str, Any]) -> Iterator[Variant]:
     signature = definition.signature
+    choices, weights = dict(declared), list(definition.weights)
+    for position, choice in zip(signature.structural, structure, strict=True):
+        parameter = signature.parameters[position]
+        if parameter.role == "option":
+            choices[parameter.name] = choice
+        else:
+            choices[parameter.name] = (choices.get(parameter.name) or True) if choice else None
+        if parameter.mutable:  # further state, such as AMSGrad's
+            weights.append(parameter.name)
     for data, weight in _STANDARD_PRECISIONS:
-        choices, weights = dict(declared), set(definition.weights)
-        for position, choice in zip(signature.structural, structure, strict=True):
-            parameter = signature.parameters[position]
-            name = parameter.name
-            if parameter.role == "option" or not choice:
-                choices[name] = choice if parameter.role == "option" else None
-            elif not isinstance(choices.get(name), str):
-                is_state = parameter.mutable and parameter.is_float_tensor  # such as AMSGrad's
-                choices[name] = weight if is_state else True
-                weights.update([name] * is_state)
         # To an optimizer, `master` is the float32 copy of a 16-bit parameter.
         if data != weight or not ("master" in weights and choices.get("master")):
-            yield definition._standard_variant(choices, data, weight)
+            yield definition._standard_variant(choices, weights, data, weight)
