@@ -1,6 +1,7 @@
 import copy
 import inspect
 import io
+import mmap
 import pickle
 import tracemalloc
 
@@ -216,6 +217,27 @@ def test_state_that_the_user_replaces_is_the_state_that_is_used():
         assert_matches(p, expected)
 
 
+@pytest.mark.parametrize("case", [CASES[0], CASES[10]], ids=["AdamW", "Lamb"])
+def test_parameters_and_gradients_in_awkward_and_far_layouts(case):
+    layouts = [((1, 3), 0), ((20, 2), 100), ((9, 1), 201), ((2**30, 1), 300), ((5, 1), 2**31 + 401)]
+    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)  # untouched pages cost no memory
+    memories = [torch.frombuffer(mmap.mmap(-1, 4 * (2**31 + 500), flags), dtype=torch.float32) for _ in range(2)]
+    params, grads = ([memory.as_strided((3, 5), *layout) for layout in layouts] for memory in memories)
+    exact = [p.normal_().double() for p in params]
+    ours, theirs = case[0](params, **case[2]), case[1](exact, **case[2])
+    for _ in range(3):
+        given = [torch.randn(5).expand(3, 5), *(grad.normal_() for grad in grads[:0:-1])]
+        for p, reference, grad in zip(params, exact, given, strict=True):
+            p.grad = grad
+            reference.grad = p.grad.double()
+        ours.step()
+        theirs.step()
+    for p, expected in zip(params, exact, strict=True):
+        assert_matches(p, expected)
+        p.zero_()
+    assert not any(memories[0][start : start + 500].any() for start in (0, 2**30, 2**31))
+
+
 def test_closure_tensor_rate_added_group_and_channels_last():
     model = torch.nn.Conv2d(3, 5, 3).to(memory_format=torch.channels_last)
     exact = copy.deepcopy(model).double()
@@ -254,7 +276,7 @@ def test_bad_settings_are_refused(kind, option, value):
 
 
 @pytest.mark.parametrize("steps_before", [0, 1])
-@pytest.mark.parametrize("fault", ["sparse", "shape", "rate", "freed", "shared"])
+@pytest.mark.parametrize("fault", ["sparse", "shape", "rate", "freed", "shrunk", "shared"])
 def test_a_refused_step_changes_nothing(fault, steps_before):
     params, _ = parameters(lengths=[5, 6, 7, 7])
     optimizer = optim.AdamW([{"params": params[:2]}, {"params": params[2:]}])
@@ -267,8 +289,8 @@ def test_a_refused_step_changes_nothing(fault, steps_before):
         params[3].grad.data = torch.zeros(8)
     elif fault == "rate":
         optimizer.param_groups[1]["lr"] = "fast"
-    elif fault == "freed":
-        params[3].grad.untyped_storage().resize_(0)
+    elif fault in ("freed", "shrunk"):
+        params[3].grad.untyped_storage().resize_(0 if fault == "freed" else 24)
     else:
         params[3].data = params[2].data
     before = snapshot(optimizer)

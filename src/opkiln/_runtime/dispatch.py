@@ -147,7 +147,7 @@ class Dispatcher:
             return detour()
         if twin := self._twin(adapter, values[self._signature.lead], values):
             return twin.call((), dict(zip(self._signature.names, values, strict=True)))
-        if by_vendor := self._vendor_call(adapter, values):
+        if by_vendor := self.vendor_call(adapter, values):
             return by_vendor.run(values)
         call = self.plan(adapter, values)
         run = call.entry
@@ -172,7 +172,7 @@ class Dispatcher:
             self._twins[names] = Dispatcher(twin, self._pinned, self._checks_first_use, self._adapter)
         return self._twins.get(names)
 
-    def _vendor_call(self, adapter: Adapter, values: Sequence[Any]) -> VendorCall | None:
+    def vendor_call(self, adapter: Adapter, values: Sequence[Any]) -> VendorCall | None:
         """The vendor's op, if that is this item's route."""
         lead = values[self._signature.lead]
         if not adapter.owns(lead) or not self.router.vendor_op(adapter, adapter.device(lead)):
@@ -217,11 +217,8 @@ class Dispatcher:
             _remember(self._calls, key, call, _MOST_PLANS)
         return call
 
-    def prepare(self, zipped: Zipped, marked: int | None = None) -> Callable[[], Any]:
-        """Check and build all that a call with lists needs. What is returned does the work.
-
-        With `marked`, autograd hears only of the writes to that many leading InOut arguments.
-        """
+    def prepare(self, zipped: Zipped) -> Callable[[], Any]:
+        """Check and build all that a call with lists needs. What is returned does the work."""
         from opkiln._runtime.calls import PlainCall
         from opkiln._runtime.lists import Batch
 
@@ -240,13 +237,13 @@ class Dispatcher:
         adapter = self.adapter(first)
         twin = self._twin(adapter, first[signature.lead], zipped.values)
         if twin and not adapter._detour(self._op, zipped.values, self._pinned is not None):
-            return twin.prepare(zipped, marked)
+            return twin.prepare(zipped)
         tensors = zipped.flat(signature.present(structure, "tensor"))
         key = (adapter.name, structure, zipped.listed, zipped.count)
         known = self._batches.get(key, [])
         for batch in known:
             if (addresses := batch.match(tensors)) is not None and self._keeps_its_routes(batch, adapter, zipped):
-                return batch.prepare(zipped, tensors, addresses, marked)
+                return batch.prepare(zipped, tensors, addresses)
         if detour := adapter._detour(self._op, zipped.values, self._pinned is not None):
             return detour
         calls = [self._plan_item(adapter, zipped, number) for number in range(zipped.count)]
@@ -255,17 +252,17 @@ class Dispatcher:
         batch = Batch(adapter, calls, tensors)
         if all(not isinstance(call, PlainCall) or call.arguments.is_empty for call in calls):
             _remember(self._batches, key, [batch, *known][:_MOST_ALIKE_BATCHES], _MOST_BATCHES)
-        return batch.prepare(zipped, tensors, None, marked)
+        return batch.prepare(zipped, tensors)
 
     def _keeps_its_routes(self, batch: Batch, adapter: Adapter, zipped: Zipped) -> bool:
         """Whether a vendor's op takes an item depends on the scalars too."""
         if not any(self.router.vendor_op(adapter, device) for device in batch.devices):
             return True
-        return [n for n in range(zipped.count) if self._vendor_call(adapter, zipped.item(n))] == list(batch.by_vendor)
+        return [n for n in range(zipped.count) if self.vendor_call(adapter, zipped.item(n))] == list(batch.by_vendor)
 
     def _plan_item(self, adapter: Adapter, zipped: Zipped, number: int) -> Call:
         try:
             values = zipped.item(number)
-            return self._vendor_call(adapter, values) or self.plan(adapter, values)
+            return self.vendor_call(adapter, values) or self.plan(adapter, values)
         except ArgumentError as error:
             raise ArgumentError(f"at index {number} of the lists, {error}") from None

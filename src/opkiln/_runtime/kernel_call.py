@@ -16,8 +16,6 @@ from opkiln._runtime.layout import dense_strides, make_layout
 from opkiln._runtime.library import Function, Launcher, Library
 
 SCALAR_FORMATS = {"float": "d", "int": "q", "bool": "?7x"}
-# An address this low may be an offset into freed storage, and is looked at more closely.
-SUSPECT_BELOW = 1 << 40
 ONE = ctypes.c_int64(1)
 
 _LARGE_OUTPUT = 8 << 20
@@ -70,7 +68,7 @@ class KernelCall(Call):
         for allocate in self._all_allocators if save else self.allocators:
             outputs.append(allocate())
         addresses = self._addresses((*tensors, *outputs))
-        if min(addresses) < SUSPECT_BELOW:
+        if 0 in addresses:
             for tensor, label in zip(tensors, self.arguments.labels, strict=True):
                 self.arguments.adapter.check_memory(tensor, label)
         if self.check_overlap:
@@ -105,7 +103,7 @@ class KernelCall(Call):
         gradients = [allocate() for allocate in allocators]
         present = [tensor for tensor in tensors if tensor is not None]
         found = self._addresses(present + gradients)
-        if min(found) < SUSPECT_BELOW:
+        if 0 in found:
             for tensor in present:
                 adapter.check_memory(tensor, "a tensor saved for the backward pass")
         addresses = template.copy()

@@ -1,7 +1,7 @@
 """Calls with lists: they zip into items, and all items that share a kernel go in one launch."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from opkiln._errors import ArgumentError
 from opkiln._language.signature import Signature
 from opkiln._runtime.arguments import check_scalar
 from opkiln._runtime.calls import Call
-from opkiln._runtime.kernel_call import SUSPECT_BELOW, KernelCall
+from opkiln._runtime.kernel_call import KernelCall
 from opkiln._runtime.overlap import OverlapCheck
 from opkiln._runtime.vendor import VendorCall, run_items
 
@@ -20,11 +20,15 @@ _PLAIN_SCALARS = {"float": {float}, "int": {bool}, "bool": {bool}}
 
 
 class Zipped:
-    """A call's values, of which those at `listed` are lists of one length."""
+    """A call's values, of which those at `listed` are lists of one length.
+
+    Autograd hears of writes to the arguments at `tracked`. A caller may leave out those that no graph holds.
+    """
 
     def __init__(self, signature: Signature, values: Sequence[Any], listed: tuple[int, ...]) -> None:
         self.values = values
         self.listed = listed
+        self.tracked: Container[int] = range(len(values))
         self._names = names = signature.names
         self.count = len(values[listed[0]])
         for position in listed:
@@ -98,23 +102,22 @@ class Batch:
         position, number = divmod(index, len(self.calls))
         return f"{self._arguments.labels[position]}[{number}]"
 
-    def prepare(
-        self, zipped: Zipped, tensors: list[Any], addresses: Any = None, marked: int | None = None
-    ) -> Callable[[], Any]:
+    def prepare(self, zipped: Zipped, tensors: list[Any], addresses: Any = None) -> Callable[[], Any]:
         """Finish the checks, and return what does the work."""
         arguments, adapter = self._arguments, self._adapter
-        columns = [zipped.column(position) for position in arguments.tensor_positions]
+        written = [arguments.tensor_positions[position] for position in arguments.program.updates]
         table = self._with_addresses(tensors, addresses)
         self._fill_scalars(table, zipped)
         results: list[Any] = [None] * zipped.count
         if arguments.program.results:
             for number, call in self._kernels:
                 results[number] = outputs = [allocate() for allocate in call.allocators]
-                table[number, 1 + len(columns) :][: len(outputs)] = adapter._addresses(outputs)
+                table[number, 1 + len(arguments.infos) :][: len(outputs)] = adapter._addresses(outputs)
 
         def run() -> Any:
-            for position in sorted(arguments.program.updates)[:marked]:
-                adapter.mark_written(columns[position])
+            for position in written:
+                if position in zipped.tracked:
+                    adapter.mark_written(zipped.column(position))
             for call, items, count in self._launches:
                 rows = table[items]
                 call.launcher.launch(call.function, count, ctypes.c_void_p(rows.ctypes.data))
@@ -137,7 +140,7 @@ class Batch:
         if found is None:
             found = [adapter._addresses([t])[0] if has else 0 for t, has in zip(tensors, self._has_memory, strict=True)]
         addresses = np.asarray(found, np.int64)
-        for index in np.flatnonzero(addresses < SUSPECT_BELOW).tolist():
+        for index in np.flatnonzero(addresses == 0).tolist():
             if self._has_memory[index]:
                 adapter.check_memory(tensors[index], self._label(index))
         if self._check_overlap and not np.array_equal(addresses, self._disjoint_at):

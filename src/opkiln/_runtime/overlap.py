@@ -1,6 +1,7 @@
 """Refuses in-place arguments that share memory with themselves or with another argument."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -46,7 +47,10 @@ class OverlapCheck:
         self._written = written
         self._label = label
         self._spans = [(n, *span(info)) for n, info in enumerate(infos) if 0 not in info.sizes]
-        self._table = np.array([(*each, written[each[0]]) for each in self._spans], np.int64).reshape(-1, 4).T
+
+    @cached_property
+    def _table(self) -> Any:
+        return np.array([(*each, self._written[each[0]]) for each in self._spans], np.int64).reshape(-1, 4).T
 
     def _writers_stand_apart(self, addresses: Any) -> bool:
         """The usual case, decided for thousands of tensors at once."""

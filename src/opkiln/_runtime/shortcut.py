@@ -11,7 +11,7 @@ from types import CodeType
 from typing import Any
 
 from opkiln._errors import DataError
-from opkiln._runtime.kernel_call import ONE, SUSPECT_BELOW, KernelCall
+from opkiln._runtime.kernel_call import ONE, KernelCall
 
 Shortcut = Callable[[tuple[Any, ...]], Any]
 
@@ -19,10 +19,8 @@ _SOURCE = """
 def shortcut(args):
     try:
         {arguments}, = args{defaults}
-        if not ({guards}):
-            return None
-        {inputs}, = {input_addresses},
-        if {suspects}:
+        addresses = match([{tensors}]) if {guards} else None
+        if addresses is None:
             return None
         {results}, = {allocations},
         items = pack({words})
@@ -46,7 +44,10 @@ def make_shortcut(
 ) -> Shortcut | None:
     """A function from `given` positional arguments like these to the results, and from any others to None."""
     arguments = call.arguments
+    if arguments.device != "cpu" or arguments.program.updates or not all(map(_is_plain, arguments.scalars(values))):
+        return None
     namespace: dict[str, Any] = {
+        "match": arguments.adapter._matcher(list(arguments.tensors(values)), call.launcher.okl_scan),
         "pack": call.pack,
         "launch": call.launcher.launch,
         "function": call.function,
@@ -62,30 +63,25 @@ def make_shortcut(
 
     names = [f"v{position}" for position in range(len(values))]
     tensors = arguments.tensors(names)
-    guards = arguments.adapter._guards(dict(zip(tensors, arguments.tensors(values), strict=True)), constant)
-    if guards is None or arguments.program.updates or not all(map(_is_plain, arguments.scalars(values))):
-        return None
+    guards = []
     for position, value in enumerate(values[:given]):
         if position in arguments.scalar_positions:
             guards.append(f"type(v{position}) is {constant(type(value))}")
         elif position not in arguments.tensor_positions:
             guards.append(f"v{position} is {constant(value)}")
     results = [f"r{number}" for number in range(len(call.allocators))]
-    inputs = [f"a{number}" for number in range(len(tensors))]
     address = constant(arguments.adapter.address)
     words = [
         constant(call.layout_address),
-        *inputs,
+        *(f"addresses[{number}]" for number in range(len(tensors))),
         *(f"{address}({name})" for name in results),
         *map(str, call.unsaved),
     ]
     source = _SOURCE.format(
         arguments=", ".join(names),
         defaults=f" + {constant(tuple(values[given:]))}" if given < len(values) else "",
-        guards=" and ".join(guards),
-        inputs=", ".join(inputs),
-        input_addresses=", ".join(f"{address}({name})" for name in tensors),
-        suspects=" or ".join(f"{name} < {SUSPECT_BELOW}" for name in inputs),
+        guards=" and ".join(guards) or "True",
+        tensors=", ".join(tensors),
         results=", ".join(results),
         allocations=", ".join(f"{constant(allocate)}()" for allocate in call.allocators),
         words=", ".join([*words, *arguments.scalars(names)]),

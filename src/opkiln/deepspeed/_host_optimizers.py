@@ -90,10 +90,8 @@ class CPUAdam(HostOptimizer):
         exp_avg: Tensor,
         exp_avg_sq: Tensor,
     ) -> int:
-        count = step if bias_correction else UNCORRECTED
-        scalars = (count, lr, beta1, beta2, eps, weight_decay, self._is_decoupled(optimizer_id), False, 1.0)
-        self._update.one((param, grad, exp_avg, exp_avg_sq), scalars)
-        return 0
+        settings = (optimizer_id, step, lr, beta1, beta2, eps, weight_decay, bias_correction)
+        return self.adam_update_scaled(*settings, param, grad, exp_avg, exp_avg_sq, 1.0)
 
     def adam_update_scaled(
         self,

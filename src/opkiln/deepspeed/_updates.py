@@ -58,8 +58,9 @@ class Update:
         with torch.no_grad():
             if _interceptor.get():
                 self.op(*columns, **scalars)
-            else:  # the same, but like DeepSpeed's kernels it does not tell autograd of its writes
-                dispatcher.prepare(dispatcher.zipped(dispatcher.bound(tuple(columns), scalars)), marked=0)()
+            elif zipped := dispatcher.zipped(dispatcher.bound(tuple(columns), scalars)):
+                zipped.tracked = ()  # DeepSpeed's kernels do not tell autograd of their writes
+                dispatcher.prepare(zipped)()
 
     def _named(self, scalars: Sequence[Any]) -> dict[str, Any]:
         return {

@@ -173,7 +173,8 @@ class FusedOptimizer(torch.optim.Optimizer):
                 ]
             zipped = self._op._dispatcher.zipped(signature.bind((chosen[0], chosen[1]), arguments | columns))
             assert zipped is not None
-            pending.actions.append(self._op._dispatcher.prepare(zipped, marked=1))  # graphs never hold state
+            zipped.tracked = (0,)  # graphs hold parameters, never state
+            pending.actions.append(self._op._dispatcher.prepare(zipped))
 
     def _columns(
         self, params: list[Any], states: list[State], names: list[str], group: dict[str, Any], pending: _Pending

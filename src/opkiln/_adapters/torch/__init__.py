@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
-from operator import attrgetter
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ import torch
 from torch.autograd import forward_ad
 
 from opkiln import _registry
-from opkiln._adapters import Adapter, TensorInfo, dlpack
-from opkiln._adapters.torch import autograd
+from opkiln._adapters import Adapter, TensorInfo
+from opkiln._adapters.torch import autograd, scan
 from opkiln._adapters.torch.plain import TorchOps
 from opkiln._errors import ArgumentError
 from opkiln._graph.evaluate import PlainOps
@@ -21,7 +21,6 @@ from opkiln._runtime.recording import Recording
 
 _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
 _PLAIN_TYPES = frozenset({_Tensor, _Parameter})
-_requires_grad = attrgetter("requires_grad")
 _SCALAR_TYPES = frozenset({float, int, bool, str, type(None), np.float64, np.float32, np.int64})
 _grad_enabled = torch.is_grad_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -44,6 +43,14 @@ def _is_symbolic(tensor: Any) -> bool:
 
 def is_sharded(tensor: Any) -> bool:
     return type(tensor).__name__ == "DTensor"  # importing the class takes a second
+
+
+def _fits_its_storage(tensor: Any) -> bool:
+    size, offset = tensor.untyped_storage().nbytes(), tensor.storage_offset()
+    if not offset and tensor.is_contiguous():
+        return bool(tensor.nbytes <= size)
+    last = offset + sum(map(mul, tensor.shape, strides := tensor.stride())) - sum(strides)
+    return bool((last + 1) * tensor.itemsize <= size or not tensor.numel())
 
 
 def _why_plain_only(tensor: Any) -> str | None:
@@ -97,9 +104,7 @@ class TorchAdapter(Adapter):
         return "cpu" if tensor.is_cpu else str(tensor.device)
 
     def check_memory(self, tensor: Any, label: str) -> None:
-        reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        needed = (tensor.storage_offset() + reach + 1) * tensor.element_size()
-        if tensor.numel() and tensor.untyped_storage().nbytes() < needed:
+        if not _fits_its_storage(tensor):
             raise ArgumentError(f"{label} has no memory behind it: its storage was freed or shrunk.")
 
     def fingerprint(self, values: Sequence[Any]) -> Hashable:
@@ -115,7 +120,7 @@ class TorchAdapter(Adapter):
                     if value.is_neg() or (not value.data_ptr() and (value.numel() or value.is_meta)):
                         return None
                     device = value.is_cpu or value.device
-                    if device is not True and _unreadable(device.type)(value):
+                    if not _fits_its_storage(value) or (device is not True and _unreadable(device.type)(value)):
                         return None
                     key += (
                         value.dtype,
@@ -133,37 +138,8 @@ class TorchAdapter(Adapter):
         return tuple(key)
 
     def _matcher(self, tensors: list[Any], okl_scan: int | None) -> Callable[[list[Any]], Any]:
-        in_python = super()._matcher(tensors, okl_scan)
-        scan = dlpack.scanner(_Tensor, okl_scan) if self.fingerprint(tensors) else None
-        if scan is None or (expected := scan(tensors)) is None:
-            return in_python
-        # DLPack does not show that a view is lazily negated. Those come from complex tensors, so are never dense.
-        never_dense = [n for n, tensor in enumerate(tensors) if 1 not in tensor.stride()]
-        filled = np.flatnonzero([tensor.numel() for tensor in tensors])
-
-        def match(others: list[Any]) -> Any:
-            if _is_watched() or not _PLAIN_TYPES.issuperset(map(type, others)):
-                return None
-            if _grad_enabled() and any(map(_requires_grad, others)):
-                return None
-            words = scan(others)
-            if words is None or words[-1] != expected[-1] or not words[filled].all():
-                return None
-            return None if any(others[n].is_neg() for n in never_dense) else words[:-1]
-
-        return match
-
-    def _guards(self, tensors: dict[str, Any], constant: Callable[[object], str]) -> list[str] | None:
-        if not all(tensor.is_cpu for tensor in tensors.values()):
-            return None
-        guards = [f"not {constant(_is_watched)}()"]
-        for name, tensor in tensors.items():
-            guards += [f"type({name}) is {constant(type(tensor))}", f"{name}.dtype is {constant(tensor.dtype)}"]
-            guards += [f"{name}.shape == {constant(tensor.shape)}", f"{name}.is_cpu", f"not {name}.is_neg()"]
-            guards.append(f"not ({name}.requires_grad and {constant(_grad_enabled)}())")
-            is_dense = tensor.is_contiguous()
-            guards.append(f"{name}.is_contiguous()" if is_dense else f"{name}.stride() == {constant(tensor.stride())}")
-        return guards
+        in_c = scan.matcher(tensors, okl_scan, _is_watched) if self.fingerprint(tensors) else None
+        return in_c or super()._matcher(tensors, okl_scan)
 
     def mark_written(self, tensors: Sequence[Any]) -> None:
         if _BUMPS_VERSIONS_OF_LISTS:
@@ -174,8 +150,8 @@ class TorchAdapter(Adapter):
                     torch.autograd.graph.increment_version(tensor)
 
     def allocator(self, sizes: tuple[int, ...], dtype: str, device: str) -> Callable[[], Any]:
-        strides = dense_strides(sizes, 1)
-        return partial(torch.empty_strided, sizes, strides, dtype=getattr(torch, dtype), device=torch.device(device))
+        like = torch.empty(0, dtype=getattr(torch, dtype), device=device)  # quicker than two keyword arguments
+        return partial(like.new_empty_strided, sizes, dense_strides(sizes, 1))
 
     def plain_ops(self, device: str) -> PlainOps:
         return TorchOps(device)

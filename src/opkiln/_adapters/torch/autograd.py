@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from opkiln._adapters import adapter_for
 from opkiln._runtime.recording import Recording
 
 
@@ -18,8 +19,11 @@ class FusedOp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        create_graph = torch.is_grad_enabled()
-        return None, None, *ctx.recording.backward(ctx.saved_tensors, cotangents, ctx.scalars, plain=create_graph)
+        create_graph, kept = torch.is_grad_enabled(), ctx.saved_tensors
+        if create_graph:  # torch's own ops would read past a storage that has shrunk
+            for tensor in kept:
+                adapter_for(tensor).describe(tensor, "a tensor saved for the backward pass")
+        return None, None, *ctx.recording.backward(kept, cotangents, ctx.scalars, plain=create_graph)
 
 
 # Function.apply's own Python serves torch.func, whose calls do not come here.
