@@ -2,6 +2,8 @@
 
 import ctypes
 import mmap
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,6 +14,8 @@ from opkiln.builders.cpu.launcher import CPULauncher
 import opkiln
 from opkiln import lang as kl
 from opkiln import ops
+from opkiln._adapters import adapter_for
+from opkiln._runtime.kernel_call import KernelCall
 from support import FLOATS, assert_matches, run_python
 
 
@@ -169,14 +173,96 @@ def test_interleaved_views_that_share_no_byte_are_accepted():
     assert matrix.tolist() == [[2, 3, 2, 3], [6, 7, 6, 7], [10, 11, 10, 11]]
 
 
-@pytest.mark.parametrize("offset", [0, 8])
-def test_freed_storage_is_an_error_and_no_crash(offset):
-    x = torch.ones(16)[offset : offset + 8]
-    stats(x), stats([x])
-    x.untyped_storage().resize_(0)
-    for argument in (x, [x]):
-        with pytest.raises(opkiln.ArgumentError, match=r"'x'.* has no memory"):
-            stats(argument)
+@pytest.mark.parametrize("part", [slice(32), slice(8, 16), slice(None, None, 2)], ids=["whole", "offset", "stepped"])
+@pytest.mark.parametrize("kept", ["nothing", "all but a byte"])
+def test_storage_that_has_shrunk_is_an_error_on_every_path(part, kept):
+    memory = torch.ones(32)
+    x, other = memory[part].requires_grad_(), torch.ones(1)
+    data = x.detach()
+    calls = [
+        lambda: ops.swiglu(gate=data, up=other),
+        lambda: ops.swiglu([other, data], other),
+        lambda: ops.swiglu(x, other),
+        lambda: torch.autograd.grad(y, x, torch.ones_like(y), retain_graph=True),
+        lambda: torch.autograd.grad(y, x, torch.ones_like(y), create_graph=True),
+        lambda: ops.swiglu(data, other),  # by the shortcut
+    ]
+    y, needed = ops.swiglu(x, other), 4 * (range(32)[part][-1] + 1)
+    memory.untyped_storage().resize_(needed)
+    for call in calls:
+        call(), call(), call()
+    assert ops.swiglu._dispatcher.shortcut((data, other)) is not None
+    memory.untyped_storage().resize_(0 if kept == "nothing" else needed - 1)
+    for call in calls:
+        with pytest.raises(opkiln.ArgumentError, match=r"('gate'|saved for the backward pass) has no memory"):
+            call()
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def shrunk(x):
+    x = x.clone()
+    x.untyped_storage().resize_(x.nbytes - 4)
+    return x
+
+
+UNLIKE = {
+    "dtype": torch.Tensor.half,
+    "dtype of the same size": torch.Tensor.int,
+    "shape": lambda x: x[:3],
+    "rank": lambda x: x[None],
+    "strides": torch.t,
+    "device": lambda x: x.to("meta"),
+    "gradient": lambda x: x.clone().requires_grad_(),
+    "negated": torch._neg_view,
+    "symbolic zero": lambda x: torch._efficientzerotensor(x.shape),
+    "functional": torch._to_functional_tensor,
+    "batched": lambda x: torch._C._functorch._add_batch_dim(x[None], 0, 1),
+    "subclass": lambda x: x.as_subclass(Subclass),
+    "sparse": torch.Tensor.to_sparse,
+    "nested": lambda x: torch.nested.nested_tensor(list(x)),
+    "shrunk": shrunk,
+    "numpy": torch.Tensor.numpy,
+    "number": lambda x: 1.0,
+    "none": lambda x: None,
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_every_way_to_recognise_a_planned_tensor_agrees():
+    x = torch.randn(4, 4)
+    adapter, many = adapter_for(x), [x] * 70  # the scan in C takes them in groups
+    for _ in range(3):
+        ops.swiglu(x, x)
+    okl_scan = ops.swiglu._dispatcher.plan(adapter, (x, x)).launcher.okl_scan
+    in_c, in_python = adapter._matcher(many, okl_scan), adapter._matcher(many, None)
+    assert (in_c.__module__ != in_python.__module__) == hasattr(x, "__dlpack_c_exchange_api__")
+
+    def verdicts(other):
+        found = [match([*many[1:], other]) for match in (in_c, in_python)]
+        assert all(each is None or list(each) == [x.data_ptr()] * 69 + [other.data_ptr()] for each in found)
+        found.append(ops.swiglu._dispatcher.shortcut((x, other)))
+        return {adapter.fingerprint([other]) == adapter.fingerprint([x]), *(each is not None for each in found)}
+
+    with torch.inference_mode():
+        inferred = x.clone()
+    for alike in (x.clone(), torch.randn(5, 4)[1:], torch.nn.Parameter(x, requires_grad=False), inferred):
+        assert verdicts(alike) == {True}
+    with torch.no_grad():
+        assert verdicts(torch.nn.Parameter(x)) == {True}
+    assert {name: verdicts(change(x)) for name, change in UNLIKE.items()} == {name: {False} for name in UNLIKE}
+    with torch.autograd.forward_ad.dual_level():
+        assert [adapter.fingerprint([x]), in_c(many), ops.swiglu._dispatcher.shortcut((x, x))] == [None] * 3
+
+
+def test_a_write_to_a_lazy_clone_leaves_its_source():
+    average, x = torch.zeros(4), torch.ones(4)
+    ema([average], [x], 1.0)
+    clone = average._lazy_clone()
+    ema([clone], [x], 0.0)
+    assert (average.sum(), clone.sum()) == (0, 4)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -261,9 +347,9 @@ def test_more_than_two_billion_elements():
     x = np.frombuffer(mmap.mmap(-1, 2 * (2**31 + 40), mmap.MAP_PRIVATE), np.float16)
     x[-1], x[2**31 + 1], x[5] = 4, 2, 1
     total = opkiln.op(weights=[])(_total)
-    assert total(x) == 7
+    assert total([x[:6], x]) == [1, 7]
     rows = np.lib.stride_tricks.as_strided(x, (2, 8), (2 * 2**31, 2))
-    assert stats(rows)[0].tolist() == rows.tolist()
+    assert stats(rows)[0].tolist() == stats([rows])[0][0].tolist() == rows.tolist()
 
 
 def _total(x: kl.Tensor):
@@ -304,9 +390,9 @@ def test_the_fallback_warns_once_at_the_callers_line_or_raises(monkeypatch):
 @pytest.mark.filterwarnings("ignore::opkiln.FallbackWarning")
 def test_a_lazily_negated_view_is_read_by_its_values(allow_fallback):
     z = torch.complex(torch.ones(4), torch.ones(4))
-    views = z.imag, z.conj().imag
-    assert [stats(x)[1].item() for x in views] == [4, -4]
-    assert [stats([x])[1][0].item() for x in views] == [4, -4]
+    views = z.imag, z.conj().imag, z.imag.clone(), torch._neg_view(z.imag.clone())
+    assert [stats(x)[1].item() for x in views] == [4, -4] * 2
+    assert [stats([x])[1][0].item() for x in views] == [4, -4] * 2
 
 
 def test_explain_follows_a_kernel_from_unbuilt_to_loaded():
@@ -332,6 +418,63 @@ def test_check_passes_a_right_kernel_and_leaves_the_arguments_alone():
     assert "a fused cpu kernel" in report.route
     torch.testing.assert_close(averages, before, rtol=0, atol=0)
     assert "quantize_rows" in opkiln.check(ops.quantize, torch.randn(50, 64), group_size=16).route
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_check_compares_the_gradients_that_are_needed(dtype, monkeypatch):
+    x, weight = torch.randn(50, 33).to(dtype), torch.randn(33).to(dtype).requires_grad_()
+    assert opkiln.check(ops.rms_norm, x, weight.detach()).gradients == ()
+    assert opkiln.check(ops.rms_norm, [x, x.t().contiguous().t()], weight).gradients == ("weight",)
+    assert "gradients of x, weight" in str(opkiln.check(ops.rms_norm, x.requires_grad_(), weight))
+    assert x.grad is weight.grad is None
+    backward = KernelCall.backward
+
+    def slightly_wrong(*args):
+        gradients = backward(*args)
+        gradients[-1][7] *= 1.001 if dtype == torch.float32 else 1.03
+        return gradients
+
+    monkeypatch.setattr(KernelCall, "backward", slightly_wrong)
+    with pytest.raises(opkiln.CheckError, match=r"the gradient of 'weight' differs .* 1 of 33 .* at \(7,\)"):
+        opkiln.check(ops.rms_norm, x, weight)
+
+
+def test_a_hand_written_kernel_gets_dense_copies_of_awkward_and_far_tensors():
+    op, seen = opkiln.op(ema.__wrapped__), []
+
+    @op.kernel("cpu")
+    def by_hand(avg, x, decay):
+        seen.append(avg.is_contiguous() and x.is_contiguous())
+        avg.lerp_(x, 1 - decay)
+
+    memory = torch.frombuffer(mmap.mmap(-1, 2 * (2**31 + 200), mmap.MAP_PRIVATE), dtype=torch.float16)
+    layouts = [((1, 2), 0), ((8, 2), 1), ((6, 1), 3), ((2**31, 1), 0), ((3, 1), 2**31 + 1)]
+    for strides, offset in layouts:
+        avg = memory.as_strided((2, 3), strides, offset)
+        op(avg, torch.full((1,), 4.0).half().expand(2, 3), 0.5)
+        assert avg.tolist() == [[2] * 3] * 2
+        assert memory[:200].sum() + memory[-200:].sum() == 12
+        avg.zero_()
+    assert seen == [True] * len(layouts)
+
+
+def test_python_threads_with_different_shapes_share_an_op():
+    def work(rows):
+        x, averages = torch.full((rows, 8), float(rows)), [torch.zeros(rows, 8), torch.zeros(rows, 8)]
+        for step in range(1, 100):
+            assert torch.equal(stats(x, step)[0], x + step)
+            assert stats(x, step)[1] == 8 * rows * rows
+            ema(averages, x * step, 0.0)
+            assert torch.equal(averages[1], x * step)
+
+    work(1)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as executor:
+            list(executor.map(work, [1, 2, 2, 3]))
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_check_finds_where_float32_is_not_enough():

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opkiln._errors import ArgumentError, CheckError
+from opkiln._graph import autodiff
 from opkiln._graph.nodes import ancestors
 from opkiln._graph.program import resolve_dtype
 from opkiln._inspection import explain
 from opkiln._op import Op, OpLike, intercepted
 from opkiln._runtime.arguments import Arguments
 from opkiln._runtime.calls import PlainCall
+from opkiln._runtime.recording import Tape
 
 # One unit in the last place relative to the value, the smallest subnormal, and the largest value.
 _FORMATS = {
@@ -27,19 +29,23 @@ _ARITHMETIC = 1e-5
 class CheckReport(NamedTuple):
     route: str
     worst: float  # the largest error, as a fraction of its tolerance
+    gradients: tuple[str, ...]  # the arguments whose gradients were compared
 
     def __str__(self) -> str:
-        return f"passed, with errors up to {self.worst:.2f} of the tolerance\n{self.route}"
+        gradients = f", also in the gradients of {', '.join(self.gradients)}" if self.gradients else ""
+        return f"passed, with errors up to {self.worst:.2f} of the tolerance{gradients}\n{self.route}"
 
 
 def check(op: OpLike, /, *args: Any, **kwargs: Any) -> CheckReport:
     """Run the op and compare it with `op.reference`, element by element. Raises CheckError if they differ.
 
-    The arguments are left as they were. For a composite, every op call inside it is checked.
+    The gradient of each argument that needs one is compared too. The arguments are left as they were.
+    For a composite, every op call inside it is checked.
     """
     if not isinstance(op, OpLike):
         raise ArgumentError(f"opkiln.check needs an op as its first argument, not {op!r}.")
     routes, errors = [], [0.0]
+    differentiated: list[str] = []
 
     def checking(inner: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         signature = inner._definition.signature
@@ -58,10 +64,13 @@ def check(op: OpLike, /, *args: Any, **kwargs: Any) -> CheckReport:
             outputs += [values[arguments.tensor_positions[position]] for position in program.updates]
             outputs = [each[number] if listed and isinstance(each, list | tuple) else each for each in outputs]
             errors.extend(_compare(arguments, item, outputs, routes[-1]))
+            if _has_own_backward(inner, arguments, item):
+                errors.extend(_compare_gradients(inner, arguments, item, routes[-1]))
+                differentiated.extend(program.inputs[position].name for position in arguments.wanted)
         return returned
 
     intercepted(checking, op, *args, **kwargs)
-    return CheckReport("\n".join(dict.fromkeys(routes)), max(errors))
+    return CheckReport("\n".join(dict.fromkeys(routes)), max(errors), tuple(dict.fromkeys(differentiated)))
 
 
 def _compare(arguments: Arguments, values: Sequence[Any], outputs: Sequence[Any], route: str) -> list[float]:
@@ -82,15 +91,61 @@ def _compare(arguments: Arguments, values: Sequence[Any], outputs: Sequence[Any]
             copies = [adapter.copy(tensor) for tensor in tensors]
             in_float32 = adapter.to_numpy(PlainCall(arguments).forward(copies, scalars, False)[number])
             error = np.where((actual == expected) | (actual == in_float32), 0.0, np.inf)
-        if (error > 1).any():
-            index = tuple(map(int, np.unravel_index(np.argmax(error), error.shape)))
-            raise CheckError(
-                f"{arguments.definition.name}: {buffer.name!r} differs from the float64 reference in "
-                f"{(error > 1).sum()} of {error.size} elements. The worst, at {index}, is {actual[index]} "
-                f"instead of {expected[index]}.\n{route}"
-            )
-        errors.append(float(error.max(initial=0)))
+        errors.append(_worst(f"{arguments.definition.name}: {buffer.name!r}", error, actual, expected, route))
     return errors
+
+
+def _has_own_backward(op: Op, arguments: Arguments, values: Sequence[Any]) -> bool:
+    """The framework itself differentiates a vendor's op, and tensors that no kernel can read."""
+    if not arguments.wanted or arguments.is_empty or any(info.plain_only for info in arguments.infos):
+        return False
+    return not op._dispatcher.vendor_call(arguments.adapter, values)
+
+
+def _compare_gradients(op: Op, arguments: Arguments, values: Sequence[Any], route: str) -> list[float]:
+    from opkiln._selftest.bounds import BoundedEvaluator  # whose package imports this module
+
+    program, adapter, wanted = arguments.program, arguments.adapter, tuple(arguments.wanted)
+    copies = list(values)
+    for position in arguments.tensor_positions:
+        copies[position] = adapter.copy(values[position])  # which the framework's autograd does not watch
+    call = op._dispatcher.plan(adapter, copies)
+    tensors, scalars = arguments.tensors(copies), arguments.numbers(arguments.scalars(values))
+    made = call.forward(tensors, scalars, True)
+    normal = np.random.default_rng(0).standard_normal
+    cotangents = [
+        adapter.from_numpy(normal(arguments.shapes.tensor_sizes(each.form)), each.dtype, arguments.device)
+        if each.dtype in _FORMATS
+        else None
+        for each in arguments.buffers[len(tensors) :][: len(program.results)]
+    ]
+    tape = Tape(program, call.reads(wanted))
+    gradients = call.backward(tape.restored(tape.kept([*tensors, *made]), cotangents), scalars, wanted)
+
+    # Terms cancel in most gradients, so each element's tolerance grows by a bound on float32's rounding.
+    given = [*tensors, *cotangents, *made[: len(program.results)]]
+    derived = autodiff.backward(program).gradients
+    references = BoundedEvaluator(program, arguments.shapes, arguments.variant.dtypes).bounded(
+        [(derived[position], program.inputs[position].form) for position in wanted],
+        {slot: None if each is None else adapter.to_numpy(each) for slot, each in enumerate(given)},
+        scalars,
+    )
+    errors = []
+    for position, gradient, (expected, radius) in zip(wanted, gradients, references, strict=True):
+        actual, what = adapter.to_numpy(gradient), f"{op.__name__}: the gradient of {arguments.labels[position]}"
+        error = float_error(actual, expected, arguments.variant.dtypes[position], slack=radius)
+        errors.append(_worst(what, np.where(np.isinf(radius), 0, error), actual, expected, route))
+    return errors
+
+
+def _worst(what: str, error: Any, actual: Any, expected: Any, route: str) -> float:
+    if (error > 1).any():
+        index = tuple(map(int, np.unravel_index(np.argmax(error), error.shape)))
+        raise CheckError(
+            f"{what} differs from the float64 reference in {(error > 1).sum()} of {error.size} elements. "
+            f"The worst, at {index}, is {actual[index]} instead of {expected[index]}.\n{route}"
+        )
+    return float(error.max(initial=0))
 
 
 def float_error(actual: Any, expected: Any, dtype: str, roundings: Sequence[str] = (), slack: Any = 0.0) -> Any:
