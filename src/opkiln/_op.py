@@ -38,11 +38,22 @@ def intercepted(interceptor: Interceptor | None, function: Callable[..., Any], /
         _interceptor.reset(token)
 
 
+class _NotRewritten:
+    """What paddle.jit.not_to_static attaches, without importing Paddle. Its source rewriter then leaves ops alone."""
+
+    def need_transform(self, mode: Any) -> bool:
+        return bool(mode.name != "AST")
+
+    def need_capture_control_flow(self) -> bool:
+        return False
+
+
 class _Callable:
     """An op, a composite, or either as a builder loaded it."""
 
     __name__: str
     __parse_method__ = "_parsed_by_mindspore"  # names the method that MindSpore's compiler reads in place of __call__
+    ___jit_transform_options___ = _NotRewritten()
 
     @property
     def _parsed_by_mindspore(self) -> Any:
