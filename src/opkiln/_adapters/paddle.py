@@ -1,0 +1,321 @@
+"""PaddlePaddle tensors."""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+
+from opkiln import ArgumentError, OpkilnError, OpNotImplementedError
+from opkiln.adapter import Adapter, Device, PlainOps, Recording, TensorInfo
+from opkiln.backend import setting
+
+_FLAGS = paddle.base.core.globals()
+_FLOATS = (paddle.float32, paddle.bfloat16, paddle.float16, paddle.float64)
+_NO_SECOND_DERIVATIVE = "has no second derivative under Paddle. Use Paddle's own function for that."
+_places: dict[str, Any] = {"cpu": paddle.CPUPlace()}
+with paddle.base.dygraph.guard(_places["cpu"]):
+    _TOKEN = paddle.zeros([], "float64")  # only orders the nodes of a backward pass. auto_cast leaves float64 alone
+
+
+@cache
+def _dtype_name(dtype: Any) -> str:
+    return str(dtype).rpartition(".")[2].lower()
+
+
+def _device_of(place: Any) -> str:
+    if place.is_cpu_place() or place.is_cuda_pinned_place() or place.is_xpu_pinned_place():
+        return "cpu"
+    if place.is_gpu_place():
+        kind, index = "rocm" if paddle.is_compiled_with_rocm() else "cuda", place.gpu_device_id()
+        make = paddle.CUDAPlace
+    elif place.is_xpu_place():  # not Intel's, which is what opkiln calls xpu
+        kind, index, make = "kunlunxin", place.xpu_device_id(), paddle.XPUPlace
+    else:
+        kind, index = place.custom_device_type(), place.custom_device_id()
+        make = partial(paddle.CustomPlace, kind)
+    if (device := f"{kind}:{index}") not in _places:
+        _places[device] = make(index)
+    return device
+
+
+def _is_static(tensor: Any) -> bool:
+    return not (isinstance(tensor, paddle.Tensor) and paddle.in_dynamic_mode())
+
+
+def _private_format(device: str) -> str | None:
+    """Paddle does not say which tensors have one, only whether any may."""
+    if device.startswith("npu:") and _FLAGS["FLAGS_npu_storage_format"]:
+        return "may be in a private format, since FLAGS_npu_storage_format is on"
+    if device.startswith("sdaa:") and os.environ.get("HIGH_PERFORMANCE_CONV", "0") != "0":
+        return "may be in a private format, since HIGH_PERFORMANCE_CONV is on"
+    return None
+
+
+class PaddleOps(PlainOps):
+    def __init__(self, device: str) -> None:
+        self._is_cpu = device == "cpu"
+        self._place = _places[device] if paddle.in_dynamic_mode() else None  # a static graph places its own values
+
+    def scalar(self, value: float, dtype: str) -> Any:
+        return paddle.full([], np.array(value, dtype).item(), dtype, device=self._place)
+
+    def arange(self, count: int) -> Any:
+        return paddle.arange(count, dtype="int64", device=self._place)
+
+    def astype(self, value: Any, dtype: str) -> Any:
+        return value.astype(dtype)
+
+    def apply(self, op: str, *values: Any) -> Any:
+        return values[0].detach() if op == "stop_gradient" else getattr(paddle, op)(*values)
+
+    def reduce(self, op: str, value: Any, axes: tuple[int, ...], identity: float) -> Any:
+        if op != "sum" and 0 in value.shape:  # Paddle has no maximum of nothing
+            return value.sum(axes, keepdim=True) + self.scalar(identity, _dtype_name(value.dtype))
+        return getattr(paddle, op)(value, axes, keepdim=True)
+
+    def broadcast(self, value: Any, sizes: tuple[int, ...]) -> Any:
+        return value if tuple(value.shape) == sizes else value.expand(sizes)
+
+    def concatenate(self, values: Sequence[Any]) -> Any:
+        return paddle.concat(list(values), -1)
+
+    def fresh(self, value: Any, dtype: str) -> Any:
+        return paddle.assign(value.astype(dtype))
+
+    def assign(self, tensor: Any, value: Any) -> None:
+        if tensor.ndim:
+            tensor[...] = value
+        else:
+            paddle.assign(value, tensor)
+
+    def linear(self, x: Any, weight: Any, bias: Any) -> Any:
+        dtype = "float32" if self._is_cpu and x.dtype != paddle.float64 else x.dtype  # no 16-bit matmul
+        product = paddle.matmul(x.astype(dtype), weight.astype(dtype), transpose_y=True)
+        return product if bias is None else product + bias.astype(dtype)
+
+    def is_visibly_false(self, condition: Any) -> bool:
+        return bool(self._is_cpu and paddle.in_dynamic_mode() and not condition.all())
+
+
+def _ascend_chip() -> str | None:
+    """Paddle's plug-in has no name for it, but has loaded the library that does."""
+    with suppress(OSError, AttributeError):
+        ask = ctypes.CDLL("libascendcl.so", os.RTLD_NOLOAD).aclrtGetSocName
+        ask.restype = ctypes.c_char_p
+        if name := ask():
+            return str(name.decode())
+    return setting("OPKILN_NPU_TARGET")
+
+
+class PaddleDevice(Device):
+    chip: str = ""
+    cores: int | None = None
+
+    def __init__(self, device: str) -> None:
+        self._kind, self._place = device.partition(":")[0], _places[device]
+        if self._kind in ("cuda", "rocm"):
+            gpu = paddle.device.get_device_properties(self._place)
+            chip = f"sm_{gpu.major}{gpu.minor}" if self._kind == "cuda" else setting("PYTORCH_ROCM_ARCH")
+            self.cores = gpu.multi_processor_count
+        elif self._kind == "npu":
+            chip = _ascend_chip()
+        elif self._kind == "sdaa":
+            from opkiln.builders.sdaa import SDAAOpBuilder
+
+            chip, self.cores = SDAAOpBuilder.device_target(0), SDAAOpBuilder.core_count(0)
+        else:  # mlu too, whose "stream" is a private structure of its plug-in
+            raise OpNotImplementedError(f"Paddle offers no stream to launch a kernel on for {device}.")
+        if not chip:
+            variable = "PYTORCH_ROCM_ARCH" if self._kind == "rocm" else "OPKILN_NPU_TARGET"
+            raise OpNotImplementedError(f"Paddle does not say which chip {device} is. Set {variable}.")
+        self.chip = chip
+
+    @contextmanager
+    def made_current(self) -> Iterator[None]:
+        with paddle.device.device_guard(self._place):
+            paddle._C_ops.empty([0], paddle.uint8, self._place)  # only an op makes the device this thread's own
+            yield
+
+    def stream(self) -> int:
+        stream = paddle.device.current_stream(self._place).stream_base
+        if self._kind == "sdaa":  # its plug-in's public header wraps the stream in a structure, as the first member
+            return ctypes.c_uint64.from_address(stream.raw_stream).value
+        return int(stream.raw_stream if self._kind == "npu" else stream.cuda_stream)
+
+    def is_capturing(self) -> bool:
+        return bool(paddle.device.is_current_stream_capturing())
+
+
+class _Recomputing(NamedTuple):
+    """Like a Recording, for a function of Paddle's own ops. Paddle's `recompute` can be neither nested nor guarded."""
+
+    function: Callable[..., Any]
+    wanted: list[int]
+    name: str = "a recomputed op"
+
+    def forward(self, tensors: Sequence[Any], scalars: object) -> tuple[list[Any], list[Any]]:
+        with paddle.amp.auto_cast(enable=False):
+            return [self.function(*tensors)], list(tensors)
+
+    def backward(self, kept: Sequence[Any], cotangents: Sequence[Any], scalars: object, *, plain: bool) -> list[Any]:
+        if plain:
+            raise OpkilnError(f"{self.name}, such as linear_cross_entropy, {_NO_SECOND_DERIVATIVE}")
+        leaves = [tensor.detach() for tensor in kept]
+        for position in self.wanted:
+            leaves[position].stop_gradient = False
+        with paddle.enable_grad():
+            paddle.autograd.backward(self.forward(leaves, scalars)[0], list(cotangents))
+        return [leaf.grad for leaf in leaves]
+
+
+class _Inlet(paddle.autograd.PyLayer):  # type: ignore[misc]
+    """Hands one input its gradient. A PyLayer with several inputs fails when paddle.grad asks for only some."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Any, collect: Callable[[], Any]) -> Any:
+        ctx.collect = collect
+        return _TOKEN.detach()
+
+    @staticmethod
+    def backward(ctx: Any, token: Any) -> Any:
+        return ctx.collect()
+
+
+class _Passed:
+    """Hides a call's tensors from PyLayer."""
+
+    def __init__(self, recording: Any, tensors: Sequence[Any], scalars: Sequence[Any]) -> None:
+        self.recording, self.tensors, self.scalars = recording, tensors, scalars
+        self.gradients: dict[int, Any] = {}
+        self.context: Callable[[], object]
+
+
+class FusedOp(paddle.autograd.PyLayer):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, token: Any, call: _Passed) -> tuple[Any, ...]:
+        results, kept = call.recording.forward(call.tensors, call.scalars)
+        ctx.recording, ctx.scalars, ctx.gradients = call.recording, call.scalars, call.gradients
+        call.context = weakref.ref(ctx)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*[result for result in results if result.dtype not in _FLOATS])
+        ctx.tracked, ctx.views = [], {}
+        for number, tensor in enumerate(kept):
+            is_result = id(tensor) in map(id, results)
+            if not tensor.stop_gradient or (is_result and tensor.dtype in _FLOATS):
+                ctx.tracked.append(number)
+            if is_result:  # or it and its own node would keep each other alive for ever
+                kept[number] = tensor.detach()
+            elif not tensor.is_contiguous():  # `recompute` forgets the strides of what is saved
+                ctx.views[number] = tensor
+        ctx.versions = [(weakref.ref(tensor), tensor.inplace_version) for tensor in kept]  # PyLayer checks none
+        ctx.save_for_backward(*[tensor for number, tensor in enumerate(kept) if number not in ctx.views])
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        name, kept, create_graph = ctx.recording.name, list(ctx.saved_tensor()), paddle.is_grad_enabled()
+        for number, view in ctx.views.items():
+            kept.insert(number, view)
+        for tensor, (original, version) in zip(kept, ctx.versions, strict=True):
+            if tensor is original() and tensor.inplace_version != version:
+                raise OpkilnError(f"{name}: a tensor that its gradient needs was modified in place. Modify a copy.")
+        if create_graph and any(kept[number].stop_gradient for number in ctx.tracked):
+            raise OpkilnError(f"{name} is recomputed, or its gradient reads its result, so it {_NO_SECOND_DERIVATIVE}")
+        ctx.gradients.update(enumerate(ctx.recording.backward(kept, cotangents, ctx.scalars, plain=create_graph)))
+        return _TOKEN.detach()
+
+
+def _refuse_if_spent(name: str, context: Callable[[], object], cotangent: Any) -> None:
+    """After one backward(), Paddle drops a PyLayer's context, whatever `retain_graph` says, and crashes at the next."""
+    if context() is None:
+        raise OpkilnError(
+            f"{name}: Paddle can run backward() through a custom op only once, even with retain_graph=True. "
+            "Add the losses first, or use paddle.grad(..., retain_graph=True) for all passes but the last."
+        )
+
+
+class PaddleAdapter(Adapter):
+    name = "paddle"
+    tensor_name = "Paddle tensor"
+    address = staticmethod(paddle.Tensor.data_ptr)
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, paddle.Tensor | paddle.pir.Value)
+
+    def device(self, tensor: Any) -> str:
+        if not _is_static(tensor):
+            return _device_of(tensor.place) if tensor._is_initialized() or 0 in tensor.shape else "cpu"
+        (place := paddle.base.core.Place()).set_place(paddle.framework._current_expected_place_())
+        return _device_of(place)
+
+    def describe(self, tensor: Any, label: str) -> TensorInfo:
+        if _is_static(tensor):
+            if -1 in tensor.shape:
+                raise ArgumentError(f"{label} has an axis of unknown length. Give every length in its InputSpec.")
+            device, reason = self.device(tensor), "is part of a static graph, which cannot call kernels"
+            return TensorInfo(_dtype_name(tensor.dtype), tuple(tensor.shape), (), device, plain_only=reason, staged=True)
+        self.check_memory(tensor, label)
+        device, size = _device_of(tensor.place), tensor.element_size()
+        return TensorInfo(
+            _dtype_name(tensor.dtype),
+            tuple(tensor.shape),
+            tuple([stride * size for stride in tensor.strides]),
+            device,
+            not tensor.stop_gradient and paddle.is_grad_enabled(),
+            plain_only="is a distributed tensor" if tensor.is_dist() else _private_format(device),
+        )
+
+    def check_memory(self, tensor: Any, label: str) -> None:
+        is_dense = tensor.is_dense() or tensor.is_dist()
+        if not is_dense and tensor._is_initialized():
+            raise ArgumentError(f"{label} is sparse or a SelectedRows, and ops need dense tensors. Use .to_dense().")
+        try:
+            has_values = is_dense and (tensor.is_dist() or tensor.data_ptr() or 0 in tensor.shape)
+        except RuntimeError:
+            has_values = False
+        if not has_values:
+            raise ArgumentError(f"{label} has no memory behind it: it was cleared, or never initialised.")
+
+    def mark_written(self, tensors: Sequence[Any]) -> None:
+        for tensor in tensors:
+            tensor._bump_inplace_version()
+
+    def allocator(self, sizes: tuple[int, ...], dtype: str, device: str) -> Callable[[], Any]:
+        return partial(paddle._C_ops.empty, sizes, getattr(paddle, dtype), _places[device])
+
+    def plain_ops(self, device: str) -> PlainOps:
+        return PaddleOps(device)
+
+    def to_numpy(self, tensor: Any) -> Any:
+        tensor = tensor.detach().cpu()
+        with paddle.device.device_guard(_places["cpu"]):
+            return (tensor.astype("float64") if tensor.dtype in _FLOATS else tensor).numpy()
+
+    def from_numpy(self, values: Any, dtype: str, device: str) -> Any:
+        with paddle.device.device_guard(_places["cpu"]):
+            tensor = paddle.to_tensor(np.array(values, order="C")).astype(dtype)
+        return tensor._copy_to(_places[device], True)
+
+    def record(self, recording: Any, tensors: Sequence[Any], scalars: Sequence[Any]) -> Any:
+        call = _Passed(recording, tensors, scalars)
+        tokens = [_Inlet.apply(tensors[n], partial(call.gradients.pop, n)) for n in recording.wanted]
+        results = FusedOp.apply(paddle._C_ops.add_n(tokens) if len(tokens) > 1 else tokens[0], call)
+        tracked = next(result for result in results if not result.stop_gradient)
+        tracked.register_hook(partial(_refuse_if_spent, recording.name, call.context))
+        return results
+
+    def recomputed(self, function: Callable[..., Any], *tensors: Any) -> Any:
+        infos = [self.describe(tensor, "a tensor") for tensor in tensors]
+        wanted = [position for position, info in enumerate(infos) if info.needs_gradient]
+        if not wanted or any(info.plain_only or 0 in info.sizes for info in infos):
+            return function(*tensors)
+        return self.record(_Recomputing(function, wanted), tensors, ())[0]
+
+    def open_device(self, device: str) -> Device:
+        return PaddleDevice(device)

@@ -1,0 +1,90 @@
+"""A fused optimizer for PaddlePaddle. docs/paddle.md is the guide."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import paddle
+
+from opkiln.adapter import adapter_for
+from opkiln.kernels.updates import adam_step
+
+__all__ = ["AdamW"]
+
+
+class AdamW(paddle.optimizer.AdamW):  # type: ignore[misc]
+    """paddle.optimizer.AdamW, with the same arguments and state. One kernel launch updates a whole parameter group."""
+
+    def __init__(self, *args: Any, lr_ratio: Any = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if lr_ratio is not None:  # Paddle refuses it on the CPU, for its own kernel's sake
+            if not callable(lr_ratio):
+                raise TypeError(f"'lr_ratio' must be a function of a parameter, not {lr_ratio!r}.")
+            self._lr_ratio = lr_ratio
+        self._waiting: list[tuple[Any, Any]] = []
+
+    def _create_optimization_pass(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super()._create_optimization_pass(*args, **kwargs)
+        finally:
+            self._waiting = []
+
+    def _append_optimize_op(self, block: Any, param_and_grad: Any) -> Any:
+        param, grad = self._update_param_group(param_and_grad) if isinstance(param_and_grad, dict) else param_and_grad
+        if self._is_fusable(param, grad):
+            return self._waiting.append((param, grad))
+        if self._lr_ratio is not None and paddle.get_device() == "cpu":
+            raise NotImplementedError(f"{param.name} needs Paddle's own kernel, which has no 'lr_ratio' on the CPU.")
+        return super()._append_optimize_op(block, param_and_grad)
+
+    def _is_fusable(self, param: Any, grad: Any) -> bool:
+        return bool(
+            paddle.in_dynamic_mode()
+            and grad.is_dense()
+            and not (self._use_lowprecision_moment and self._is_dtype_fp16_or_bf16(param.dtype))
+            and not adapter_for(param).describe(param, param.name).plain_only
+        )
+
+    def _finish_update(self, block: Any, parameters_and_grads: Any) -> None:
+        if not self._waiting:
+            return
+        rate, betas = self.get_lr(), (float(self._beta1), float(self._beta2))
+        calls: dict[bool, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
+        powers = []
+        for param, grad in self._waiting:
+            item, power_pair = self._item(param, rate)
+            powers += zip(power_pair, betas, strict=True)
+            for name, value in {"param": param, "grad": grad, **item}.items():
+                calls["master" in item][name].append(value)
+        with paddle.no_grad():
+            for lists in calls.values():
+                adam_step(**lists, step=math.inf, beta1=betas[0], beta2=betas[1])
+            for power, beta in powers:
+                power.scale_(beta)
+
+    def _item(self, param: Any, rate: float) -> tuple[dict[str, Any], list[Any]]:
+        """Paddle counts no steps, but keeps the betas' powers. So its corrections go into lr, eps and weight_decay."""
+
+        def state(name: str) -> Any:
+            return self._get_accumulator(name, param if master is None else master)
+
+        has_master = self._multi_precision and self._is_dtype_fp16_or_bf16(param.dtype)
+        master = self._master_weights[param.name] if has_master else None
+        powers = [state(self._beta1_pow_acc_str), state(self._beta2_pow_acc_str)]
+        second = math.sqrt(1 - powers[1].item())
+        correction = second / (1 - powers[0].item())
+        rate *= float((getattr(param, "optimize_attr", None) or {}).get("learning_rate", 1))
+        rate *= 1 if self._lr_ratio is None else self._lr_ratio(param)
+        decays = self._apply_decay_param_fun is None or self._apply_decay_param_fun(param.name)
+        item = {
+            "exp_avg": state(self._moment1_acc_str),
+            "exp_avg_sq": state(self._moment2_acc_str),
+            "lr": rate * correction,
+            "eps": float(self._epsilon) * second,
+            "weight_decay": float(self._weight_decay) / correction if decays else 0.0,
+        }
+        if self._amsgrad:
+            item["max_exp_avg_sq"] = state(self._moment2_acc_max_str)
+        if master is not None:
+            item["master"] = master
+        return item, powers
