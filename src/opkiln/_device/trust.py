@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from opkiln._build import folders
+from opkiln._build import notes
 from opkiln._build.plan import key_of
 from opkiln._device.opened import opened
+from opkiln._errors import CannotBuildError
 
 if TYPE_CHECKING:
     from opkiln._device.builder import DeviceOpBuilder
@@ -27,21 +27,6 @@ _UNCHECKED_IN_CAPTURE = (
 def _key(builder: DeviceOpBuilder, library: Library, arguments: Arguments, chip: str) -> str:
     variant = arguments.definition.describe(arguments.variant)
     return key_of(library.entry.manifest["library_digest"], variant, chip, sorted(builder.versions().items()))
-
-
-def _stored(key: str) -> str | None:
-    for root in folders.readable_roots():
-        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-            return str(json.loads((root / "verdicts" / f"{key}.json").read_bytes())["failure"])
-    return None
-
-
-def _store(key: str, failure: str) -> None:
-    with contextlib.suppress(OSError), folders.private_folder() as folder:
-        (folder / "verdict").write_text(json.dumps({"failure": failure}))
-        place = folders.writable_root() / "verdicts"
-        place.mkdir(exist_ok=True)
-        (folder / "verdict").replace(place / f"{key}.json")
 
 
 def _check(builder: DeviceOpBuilder, op: Op, arguments: Arguments) -> str:
@@ -66,15 +51,18 @@ def distrust(builder: DeviceOpBuilder, op: Op, library: Library, arguments: Argu
     key = _key(builder, library, arguments, device.chip())
     failure = _verdicts.get(key)
     if failure is None:
-        failure = _stored(key)
+        failure = next(notes.read("verdicts", key), None)
     if failure is None:
         with device.made_current():
             if device.is_capturing():
                 return _UNCHECKED_IN_CAPTURE, False
             try:
-                _store(key, failure := _check(builder, op, arguments))
+                failure = _check(builder, op, arguments)
             except Exception as error:  # it may not recur, as with running out of memory, so it is not stored
                 failure = f"{type(error).__name__}: {error}"
+            else:
+                with contextlib.suppress(OSError, CannotBuildError):
+                    notes.write("verdicts", key, failure)
     _verdicts[key] = failure
     if not failure:
         return "", True
