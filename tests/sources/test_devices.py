@@ -52,6 +52,20 @@ def test_cuda_with_nvcc(tree, cuda, capfd):
     assert (cuda.load(verbose=True).factor(), compiled(capfd)) == (15, ["kernel.cu"])
 
 
+def test_cuda_built_with_no_device_loads_later_with_no_compiler(tree, monkeypatch):
+    """The runtime is named by -l, as a user would. pip's toolkit has only its versioned name."""
+    tree.write("a.cu", 'extern "C" int a() { int release; cudaRuntimeGetVersion(&release); return 1; }')
+
+    def builder(target):
+        return opkiln.SourceBuilder("a", "a.cu", target=target, ldflags=["-lcudart"])
+
+    library = builder("8.0;8.6").build()
+    assert (builder("8.6 8.0").build(), builder("8.0;8.6").load().a()) == (library, 1)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("OPKILN_JIT", "0")
+    assert builder("sm_86,sm_80").build() == library
+
+
 def test_the_users_own_architectures_replace_the_targets(cuda):
     def architectures(*flags):
         builder = opkiln.SourceBuilder("a", "kernel.cu.j2", context=cuda.context, cflags=flags)

@@ -83,6 +83,7 @@ def test_operators_from_files(tmp_path):
     assert path in torch.ops.loaded_libraries
     assert torch.ops.opkiln_test_files.scaled(torch.ones(1)).item() == 3
     assert load() == path
+    torch.ops.load_library(path)  # a second copy would end the process
     (tmp_path / "factor.cpp").write_text("int factor() { return 4; }\n")
     with pytest.raises(opkiln.BuildError, match=r"torch\.ops\.opkiln_test_files.*Start a new process"):
         load()

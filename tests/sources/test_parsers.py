@@ -149,11 +149,12 @@ def test_a_prototype_is_the_compilers_or_is_not_read(tmp_path_factory, drawn):
         "#ifdef WIDE\ndouble\n#else\nfloat\n#endif\nf(void) {}",
         "#ifdef WIDE\nlong\n#endif\nint f(void) {}",
         "void f(int a, ...) {}",
+        "void f(unsigned __int128) {}",
         "void f(int (*callback)(int)) {}",
         'DEFINE(f) const char *usage = "; int f(int x) {";',
     ],
 )
-def test_what_the_preprocessor_decides_is_not_read(text):
+def test_what_is_conditional_or_unusual_is_not_read(text):
     assert prototypes.find("f", [text]) is None
 
 

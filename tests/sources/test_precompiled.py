@@ -1,12 +1,13 @@
 """The rules of the shared header, with a small stand-in for torch's. test_extensions.py has the real ones."""
 
+import os
 import shutil
 
 import pytest
 
 import opkiln
 from opkiln import cpp_extension
-from opkiln._sources import torch_build
+from opkiln._sources import parts, torch_build
 
 API = "../torch/include/torch/csrc/api/include/torch"
 OPENING = "#include <torch/extension.h>\n"
@@ -73,12 +74,33 @@ def test_with_a_core_to_spare_the_first_file_does_not_wait_for_the_header(torch_
     assert (value(torch_tree, "width + 1"), precompiles(torch_tree)) == (2, (0, 1))
 
 
-def test_a_truncated_header_is_made_again(torch_tree):
+@pytest.mark.parametrize("is_size_kept", [False, True])
+def test_a_damaged_header_is_made_again(torch_tree, monkeypatch, is_size_kept):
+    monkeypatch.setattr(parts, "_LARGE", 100_000)  # as torch's is, it is then too large to digest
     value(torch_tree, "width")
     header = max(torch_tree.sandbox.cache.glob("parts/*/*/part"), key=lambda file: file.stat().st_size)
-    header.write_bytes(header.read_bytes()[:1000])
+    whole = header.read_bytes()
+    header.write_bytes(whole[:1000].ljust(len(whole) * is_size_kept, b"\0"))
     torch_tree.calls()
     assert (value(torch_tree, "width + 1"), precompiles(torch_tree)) == (2, (1, 1))
+
+
+@pytest.mark.extensions
+@pytest.mark.parametrize("torch_tree", ["clang++"], indirect=True)
+def test_damage_that_only_the_compiler_notices(torch_tree, monkeypatch, capfd):
+    monkeypatch.setattr(parts, "_signature", lambda file: [])
+    value(torch_tree, "width")
+    header = max(torch_tree.sandbox.cache.glob("parts/*/*/part"), key=lambda file: file.stat().st_size)
+    os.truncate(header, 1000)
+    assert value(torch_tree, "width + 1") == 2
+    assert "header is damaged; building again" in capfd.readouterr().err
+
+
+def test_a_header_that_is_removed_under_each_compile(torch_tree, monkeypatch, capfd):
+    removing = 'case "$*" in *"-include precompiled"*) rm -rf "$OPKILN_CACHE_DIR/parts";; esac'
+    monkeypatch.setenv("CXX", str(torch_tree.script("../removing", f'{removing}\nexec {os.environ["CXX"]} "$@"')))
+    assert [value(torch_tree, "width"), value(torch_tree, "width + 1")] == [1, 2]
+    assert "the cache changed while a was being built" in capfd.readouterr().err
 
 
 def test_another_torch_or_python_shares_nothing(torch_tree, monkeypatch):

@@ -22,9 +22,9 @@ def test_awkward_paths_and_encodings(tree, compiler, monkeypatch):
     header = tree.write(f"{AWKWARD}/-in c/n 内.h", "#define N 1")
     source = tree.folder / AWKWARD / "-my $op.c"
     source.write_bytes(b'\xef\xbb\xbf#include "n \xe5\x86\x85.h"\r\n// \xff\r\nint a(void) {\r\n  return N;\r\n}\r\n')
-    (tree.folder / "-b\\.c.j2").write_bytes(b"\xef\xbb\xbf// \xc4\xda\xba\xcb\rint b(void) { return {{ 2 }}; }\r")
+    (tree.folder / "-b\\.c.J2").write_bytes(b"\xef\xbb\xbf// \xc4\xda\xba\xcb\rint b(void) { return {{ 2 }}; }\r")
     (tree.folder / "c.c").write_bytes(b"// old Macintosh\rint c(void) { return 3; }\r")
-    builder = opkiln.SourceBuilder("int", [source, "-b\\.c.j2", "c.c"], include_dirs=[header.parent])
+    builder = opkiln.SourceBuilder("int", [source, "-b\\.c.J2", "c.c"], include_dirs=[header.parent])
     assert (builder.load().a(), builder.load().b(), builder.load().c()) == (1, 2, 3)
     header.write_text("#define N 2")
     tree.calls()

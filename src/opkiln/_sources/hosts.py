@@ -135,7 +135,7 @@ def _try(
     options = [word for word in command if word.startswith("-")]
     behind = wrappers.behind(programs, listing)
     hidden = wrappers.located(behind, programs[0].parent)
-    digests = list(map(file_digest, dict.fromkeys(Path(each).resolve() for each in (*programs, *hidden))))
+    digests = list(map(file_digest, dict.fromkeys(each.resolve() for each in (*programs, *map(Path, hidden)))))
     host = {
         "family": family,
         "version": version,

@@ -1,6 +1,7 @@
 """Objects and precompiled headers, kept between builds. A part is the folder parts/<key>/<its headers' key>."""
 
 import contextlib
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -13,6 +14,7 @@ from opkiln._sources.headers import Places, Record
 _FILE, _NOTE = "part", "part.json"
 _LARGE = 100 << 20  # only a precompiled header is
 _MOST_LARGE = 4
+_SAMPLES, _SAMPLE_BYTES = 256, 1024
 
 
 class Part(NamedTuple):
@@ -36,8 +38,12 @@ def _is_large(file: Path) -> bool:
 
 
 def _signature(file: Path) -> list[object]:
-    """Digesting a precompiled header would take a good share of the time that it saves."""
-    return [file.stat().st_size, None if _is_large(file) else file_digest(file)]
+    """Digesting all of a precompiled header would take a good share of the time that it saves."""
+    if (size := file.stat().st_size) <= _LARGE:
+        return [size, file_digest(file)]
+    with file.open("rb") as opened:
+        samples = (os.pread(opened.fileno(), _SAMPLE_BYTES, size * n // _SAMPLES) for n in range(_SAMPLES))
+        return [size, hashlib.sha256(b"".join(samples)).hexdigest()]
 
 
 def _read(folder: Path) -> Part | None:

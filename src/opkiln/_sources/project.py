@@ -99,7 +99,7 @@ def _source(given: Location | Source, request: Request, include_dirs: Sequence[P
         text = scan.source_text(path)
     except OSError as error:
         raise ArgumentError(f"{request.name}'s source {path} cannot be read: {error.strerror}.") from None
-    if path.suffix == _TEMPLATE:
+    if path.suffix.lower() == _TEMPLATE:
         from opkiln._sources.rendering import rendered
 
         return Source(path.stem, rendered(path, request.context, include_dirs), path.parent, is_written=True)

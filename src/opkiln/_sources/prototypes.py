@@ -38,6 +38,7 @@ _DTYPES = {
     **dict.fromkeys(("__nv_bfloat16", "nv_bfloat16", "__hip_bfloat16", "bfloat16_t", "__bf16"), "bfloat16"),
 }
 _KEYWORDS = ("signed", "unsigned", "short", "long", "char", "int", "float", "double")  # in their usual order
+_NOT_NAMES = (*_KEYWORDS, "__int128", "_Complex", "complex")
 _NOISE = re.compile(
     r'extern\s*""|__attribute__\s*\(\(.*?\)\)+|\[\[.*?\]\]|\bstd::'
     r"|\b(extern|volatile|register|struct|_*restrict_*|__host__|__gm__)\b"
@@ -74,7 +75,7 @@ def _parameter(text: str, number: int) -> Parameter | None:
         return None
     specifiers, stars, name, brackets = found[1].split(), re.findall("[*&]", found[2]), found[3], found[4]
     words = [word for word in specifiers if word != "const"]
-    if not stars and len(words) > 1 and words[-1] not in _KEYWORDS:
+    if not stars and len(words) > 1 and words[-1] not in _NOT_NAMES:
         name = words.pop()
     label, kind = repr(name) if name else f"argument {number}", _usual_spelling(words)
     if not stars and not brackets:
