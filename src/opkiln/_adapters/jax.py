@@ -47,20 +47,25 @@ def _shim() -> Shim:
 
 
 def _stored(array: Any, dtype: str) -> Any:
-    """With x64 off, a kernel's int64 is a pair of uint32."""
-    if array.dtype != np.int32 or dtype != "int64":
+    """As a kernel holds that dtype, which a cotangent may lack. With x64 off, an int64 is a pair of uint32."""
+    if array.dtype in (dtype, "uint32"):
         return array
-    return jnp.stack([array, array >> 31], -1).astype("uint32")
+    return jnp.stack([array, array >> 31], -1).astype("uint32") if dtype == "int64" else array.astype(dtype)
+
+
+def _resharded(array: Any, *mesh_axes: Any) -> Any:
+    sharding = jax.typeof(array).sharding
+    is_explicit = any((*sharding.spec, *mesh_axes))
+    return jax.sharding.reshard(array, sharding.update(spec=jax.P(*mesh_axes))) if is_explicit else array
 
 
 def _alike(arrays: Sequence[Any]) -> list[Any]:
     """Whole on each device, and under shard_map all varying over the same axes, as the barrier makes them."""
-    types = map(jax.typeof, arrays)
-    arrays = [
-        jax.sharding.reshard(array, each.sharding.update(spec=jax.P())) if any(each.sharding.spec) else array
-        for array, each in zip(arrays, types, strict=True)
-    ]
-    return jax.lax.optimization_barrier(arrays) if jax.sharding.get_abstract_mesh().manual_axes else arrays
+    arrays = [*map(_resharded, arrays)]
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return arrays
+    marks = [jnp.zeros_like(array, bool, ()) for array in arrays]  # one barrier for all would give each a tangent
+    return [jax.lax.optimization_barrier((array, marks))[0] for array in arrays]
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -120,15 +125,16 @@ def _differentiate(operands: Any, tangents: Any, *, rules: _Rules) -> Any:
 
 
 def _batch(operands: Any, axes: Any, *, rules: _Rules) -> Any:
+    batch, axis = next(pair for pair in zip(operands, axes, strict=True) if pair[1] is not None)
+    size, mesh_axis, operands = batch.shape[axis], jax.typeof(batch).sharding.spec[axis], _alike(operands)
     if transposed := rules.transposed:  # a shared tangent is copied, so that JAX adds up its cotangents
-        size = next(each.shape[axis] for each, axis in zip(operands, axes, strict=True) if axis is not None)
         fixed, linear = slice(rules.fixed), slice(rules.fixed, None)
         tangents = [batching.bdim_at_front(*each, size) for each in zip(operands[linear], axes[linear], strict=True)]
         operands, axes = (*operands[fixed], *tangents), (*axes[fixed], *[0] * len(tangents))
         transposed = jax.vmap(transposed, (axes[fixed], 0), axis_size=size)
     on_cpu, plain = jax.vmap(rules.on_cpu, tuple(axes)), jax.vmap(rules.plain, tuple(axes))
     outputs = _call.bind(*operands, rules=replace(rules, on_cpu=on_cpu, plain=plain, types=(), transposed=transposed))
-    return outputs, [0] * len(outputs)
+    return [_resharded(each, mesh_axis) for each in outputs], [0] * len(outputs)
 
 
 def _transpose(cotangents: Any, *operands: Any, rules: Any) -> Any:
@@ -240,6 +246,9 @@ class JaxAdapter(Adapter):
         if not all(isinstance(size, int) for size in kind.shape):
             raise ArgumentError(f"{label} has the symbolic shape {kind.shape}. Export it for fixed sizes.")
         return TensorInfo(kind.dtype.name, kind.shape, (), _platform(), read_only=_IMMUTABLE, staged=True)
+
+    def device(self, tensor: Any) -> str:
+        return _platform()
 
     def allocator(self, sizes: tuple[int, ...], dtype: str, device: str) -> Callable[[], Any]:
         return partial(jnp.empty, sizes, _canonical(dtype))
