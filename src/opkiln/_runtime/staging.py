@@ -44,6 +44,8 @@ class Stage(NamedTuple):
 class Shim:
     """A framework's entry point, built from a C file that includes "opkiln_shim.h". One serves every op."""
 
+    _adding = threading.Lock()  # threads that race to make a shim get the same library
+
     def __init__(self, name: str, source: Path | str, include_dirs: Iterable[Path | str] = ()) -> None:
         from opkiln._sources.builder import SourceBuilder
 
@@ -51,7 +53,6 @@ class Shim:
         self.path = SourceBuilder(name, source, backend="cpu", target="baseline", include_dirs=folders).build()
         self.library = ctypes.CDLL(str(self.path))
         self._known: set[int] = set()
-        self._adding = threading.Lock()
 
     def _add(self, kernel: int, function: Function, launcher: Launcher) -> None:
         pool, threads = launcher.own_threads()
