@@ -90,8 +90,9 @@ def lists() -> None:
         times.setdefault(f"{name}, later", []).append(seconds(call, 3))
 
     returning, in_place = float32_op(scaled), float32_op(decayed)
-    for op in (returning, in_place):
-        op([torch.ones(1)], 1.0)
+    first = [torch.ones(1, requires_grad=True)]  # the builds and imports are not timed
+    torch.autograd.grad(returning(first, 1.0), first, first)
+    in_place([torch.ones(1)], 1.0)
     for length in LIST_LENGTHS:
         tensors = [torch.ones(8 + n % 50) for n in range(length)]
         arrays = [tensor.numpy() for tensor in tensors]
