@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-import opkiln
+from emulators.kernel_support import emulated
 from support import assert_matches
 
 pytestmark = [pytest.mark.emulated, pytest.mark.parametrize("backend", ["npu", "cuda"])]
@@ -20,12 +20,8 @@ def no_reading(monkeypatch):
         yield patch
 
 
-def load(name, backend):
-    return opkiln.get_builder(name, backend, emulate=True).load()
-
-
 def test_adam_follows_its_steps_and_rate(backend, no_reading):
-    step = load("adam_step", backend)
+    step = emulated("adam_step", backend)
     params = [torch.randn(size) for size in (3000, 7)]
     averages, squares = ([torch.zeros_like(each) for each in params] for _ in range(2))
     counts, rate = torch.zeros(2), torch.tensor(0.25)
@@ -49,7 +45,7 @@ def test_adam_follows_its_steps_and_rate(backend, no_reading):
 
 def test_a_differentiable_op_keeps_its_dtype_and_gradients(backend, no_reading):
     x, weight = torch.randn(5, 70).bfloat16().requires_grad_(), torch.randn(70, requires_grad=True)
-    y = load("rms_norm", backend)(x, weight, torch.tensor(0.5))
+    y = emulated("rms_norm", backend)(x, weight, torch.tensor(0.5))
     gradients = torch.autograd.grad(y, [x, weight], torch.ones_like(y))
 
     no_reading.undo()

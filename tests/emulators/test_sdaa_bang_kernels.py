@@ -8,6 +8,7 @@ import pytest
 from opkiln.builders import MLUOpBuilder, SDAAOpBuilder
 
 import opkiln
+from emulators.kernel_support import emulated
 from opkiln import _registry
 from opkiln import lang as kl
 from opkiln._cli import main
@@ -62,7 +63,7 @@ def test_composed_calls_are_exact_at_the_edges(backend, target):
     sizes = [0, 1e-30, 0.49999997, 0.5, 1.5, 2.5, 2**23 - 0.5, 2**23 + 1, 2**24 + 2, 3e38, np.inf, np.nan]
     edges = np.array(sizes + [-size for size in sizes], np.float32)
     x, y = (np.tile(each.ravel(), 600) for each in np.meshgrid(edges, edges))  # enough to fill every core's tiles
-    code, rounded, floor, chosen, quotient = opkiln.get_builder(exact, backend, target, emulate=True).load()(x, y)
+    code, rounded, floor, chosen, quotient = emulated(exact, backend, target)(x, y)
     comparisons = [x < y, x <= y, x == y, x > y, x >= y, x < 0.5, x <= 0.5, x == 0.5, x > 0.5, x >= 0.5]
     np.testing.assert_array_equal(code, sum(each * 2.0**bit for bit, each in enumerate(comparisons)))
     for got, expected in ((rounded, np.round(x)), (floor, np.floor(x)), (chosen, np.where(x > y, y, x))):

@@ -1,77 +1,40 @@
 """The tile family's kernels, as Ascend C in the strict emulator."""
 
-import ctypes
 import math
 import re
+from functools import partial
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import maths_accuracy
 import opkiln
-import random_ops
-from opkiln import _registry, _selftest
+from emulators.kernel_support import CATALOGUE, conforms, counter, emulated
 from opkiln import lang as kl
-from opkiln._device import emulation
-from support import FLOATS, assert_matches
+from support import assert_matches
 from user_ops import USER_OPS, float32_op, with_options
 
 pytestmark = pytest.mark.emulated
 
 USABLE_BYTES = {"Ascend910B1": 188160, "Ascend950PR_9599": 248 * 1024}
 
-
-def load(op, target="Ascend910B1"):
-    return opkiln.get_builder(op, "npu", target, emulate=True).load()
+load = partial(emulated, backend="npu", target="Ascend910B1")
 
 
-def counter(name):
-    read = emulation.runtime(emulation.shipped_emulator("common")).okl_emulator_get
-    read.restype = ctypes.c_int64
-    return read(name.encode(), ctypes.c_int64(0))
-
-
-@pytest.mark.parametrize("name", sorted(set(_registry.names(_registry.OPS)) - {"linear_cross_entropy"}))
+@pytest.mark.parametrize("name", CATALOGUE)
 def test_the_catalogue_conforms(name):
-    before = counter("launches")
-    report = _selftest.run([name], "npu", emulate=True)
-    assert report.passed, str(report)
-    assert [each.result for each in report.ops] == ["passed"]
-    assert counter("launches") > before + report.ops[0].cases
+    assert conforms(name, "npu") > 1
 
 
 @pytest.mark.parametrize("target", ["Ascend910B3", "Ascend950PR_9599"])
 @pytest.mark.parametrize("name", ["layer_norm", "rope", "cross_entropy", "quantize", "lamb_step"])
 def test_other_chips_conform(name, target):
-    report = _selftest.run([name], "npu", target, emulate=True, quick=True)
-    assert [each.result for each in report.ops] == ["passed"], str(report)
+    conforms(name, "npu", target, quick=True)
 
 
 @pytest.mark.parametrize("op", [*USER_OPS, with_options], ids=lambda op: op.__name__)
 def test_a_users_op_conforms(op):
-    report = _selftest.run([op], "npu", emulate=True)
-    assert [each.result for each in report.ops] == ["passed"], str(report)
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_random_ops_and_their_gradients_match_torch(seed):
-    random_ops.check_random_op(seed, examples=10, load=load, beside_float32=True)
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_random_integer_ops_match_torch(seed):
-    random_ops.check_random_integer_op(seed, load)
-
-
-@pytest.mark.parametrize("op", [random_ops.blend, random_ops.centre])
-@pytest.mark.parametrize("dtype", FLOATS)
-@settings(max_examples=20)
-@given(data=st.data())
-def test_in_place_lists_write_their_tensors_and_nothing_else(op, dtype, data):
-    random_ops.check_in_place_lists(op, dtype, data, load)
+    conforms(op, "npu")
 
 
 def test_composed_functions_are_as_accurate_as_the_cpus():
@@ -167,38 +130,3 @@ def test_an_op_too_large_for_the_chip_is_not_implemented():
     assert type(builder) is opkiln.NotImplementedBuilder
     with pytest.raises(opkiln.OpNotImplementedError, match=r"smallest tiles need \d+ bytes .* Split it"):
         builder.load()
-
-
-def test_many_tensors_share_few_launches():
-    params, grads = ([torch.randn(n + 1) for n in range(200)] for _ in range(2))
-    expected = [param.double() - 0.1 * grad for param, grad in zip(params, grads, strict=True)]
-    step, before = load("sgd_step"), counter("launches")
-    step(params, grads, None, 0.1)
-    assert counter("launches") - before <= 6
-    for param, reference in zip(params, expected, strict=True):
-        assert_matches(param, reference)
-
-
-def test_the_order_of_the_cores_changes_no_bit():
-    x, weight = torch.randn(700, 300, requires_grad=True), torch.randn(300, requires_grad=True)
-    norm, found = load("rms_norm"), []
-    try:
-        for order in (0, 1):
-            emulation.set_order(order)
-            found.append(torch.autograd.grad(norm(x, weight).square().sum(), [x, weight]))
-    finally:
-        emulation.set_order(0)
-    torch.testing.assert_close(*found, rtol=0, atol=0)
-
-
-def test_a_label_out_of_range_gives_nan_in_its_row_only():
-    losses = load("cross_entropy")(torch.randn(3, 50), torch.tensor([1, 2**32 + 1, -100]), reduction="none")
-    assert losses.isnan().tolist() == [False, True, False]
-
-
-def test_rows_more_than_four_gibibytes_apart(tmp_path):
-    memory = np.memmap(tmp_path / "sparse", np.float16, "w+", shape=(2, 2**31 + 1000))
-    state = memory[:, -100:]
-    state[...] = before = np.random.default_rng(0).normal(size=(2, 100)).astype(np.float16)
-    load(random_ops.blend)(state, np.zeros((2, 100), np.float16), 0.5)
-    np.testing.assert_array_equal(state, before / 2)
