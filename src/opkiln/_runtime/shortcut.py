@@ -20,7 +20,7 @@ def shortcut(args):
     try:
         {arguments}, = args{defaults}
         addresses = match([{tensors}]) if {guards} else None
-        if addresses is None:
+        if addresses is None or not ({have_memory}):
             return None
         {results}, = {allocations},
         items = pack({words})
@@ -70,10 +70,11 @@ def make_shortcut(
         elif position not in arguments.tensor_positions:
             guards.append(f"v{position} is {constant(value)}")
     results = [f"r{number}" for number in range(len(call.allocators))]
+    inputs = [f"a{number}" for number in range(len(tensors))]
     address = constant(arguments.adapter.address)
     words = [
         constant(call.layout_address),
-        *(f"addresses[{number}]" for number in range(len(tensors))),
+        *inputs,
         *(f"{address}({name})" for name in results),
         *map(str, call.unsaved),
     ]
@@ -82,6 +83,7 @@ def make_shortcut(
         defaults=f" + {constant(tuple(values[given:]))}" if given < len(values) else "",
         guards=" and ".join(guards) or "True",
         tensors=", ".join(tensors),
+        have_memory=" and ".join(f"({name} := addresses[{number}])" for number, name in enumerate(inputs)),
         results=", ".join(results),
         allocations=", ".join(f"{constant(allocate)}()" for allocate in call.allocators),
         words=", ".join([*words, *arguments.scalars(names)]),
