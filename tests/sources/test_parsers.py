@@ -8,7 +8,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from opkiln._sources import depfiles, flags, prototypes, scan
+from opkiln._sources import depfiles, flags, hosts, prototypes, scan
 
 # An example is a batch, and one run of the compiler. Shrinking one would take minutes.
 IN_BATCHES = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 4)), phases=[Phase.generate])
@@ -36,6 +36,21 @@ def test_a_depfile_gives_back_the_names_that_were_read(tmp_path_factory, compile
     (build / "a.c").write_bytes(b"".join(b'#include "%b"\n' % os.fsencode(header) for header in headers))
     subprocess.run([compiler, "-w", "-MM", "-MF", "a.d", "a.c"], cwd=build, check=True)
     assert depfiles.reported(build / "a.d", build) == list(map(str, headers))
+
+
+@IN_BATCHES
+@given(
+    names=batches(
+        st.lists(st.sampled_from([*" \t#$%'\"()<>.a内\\", "End of search list"]), max_size=4).map("".join), 20
+    )
+)
+def test_a_compilers_listing_gives_back_its_search_folders(tmp_path_factory, names):
+    folders = [tmp_path_factory.mktemp("searched") / f"a{name}" for name in names]
+    for folder in folders:
+        folder.mkdir()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CPATH", os.pathsep.join(map(str, folders)))
+        assert hosts.find(hosts.C, None, os.uname().machine).system_dirs[: len(folders)] == list(map(str, folders))
 
 
 # Each has balanced quotes and comments, and hides or shows a word.

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from opkiln._build.templates import c_string
+from opkiln._build.templates import _environment
 from opkiln._errors import BuildError
 from opkiln._sources import scan
 
@@ -23,14 +23,7 @@ def rendered(path: Path, context: Mapping[str, Any], include_dirs: Sequence[Path
             return scan.source_text(file), str(file), None
         return None
 
-    environment = jinja2.Environment(
-        loader=jinja2.FunctionLoader(load),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters["c_string"] = c_string
+    environment = _environment().overlay(loader=jinja2.FunctionLoader(load))
     try:
         text = environment.get_template(path.name).render(context)
         text.encode(errors="surrogateescape")
