@@ -77,6 +77,14 @@ class MindSporeOps(PlainOps):
         sizes = (*values[0].shape[:-1], sum(value.shape[-1] for value in values))
         return call(ops.cat, tuple(values), -1, shape=sizes, dtype=values[0].dtype)
 
+    def linear(self, x: Any, weight: Any, bias: Any) -> Any:
+        dtype = _facts(x.dtype)[0]
+        inner = "float32" if dtype.endswith("16") and ms.get_current_device().device_target == "CPU" else dtype
+        operands = [self.astype(each, inner) for each in (x, weight, bias) if each is not None]
+        return self.astype(
+            call(ops.dense, *operands, shape=(x.shape[0], weight.shape[0]), dtype=ms_dtype(inner)), dtype
+        )
+
     def fresh(self, value: Any, dtype: str) -> Any:
         return self.astype(elementwise(ops.deepcopy, value), dtype)
 
@@ -174,7 +182,7 @@ class MindSporeAdapter(Adapter):
         if tensor.has_init:
             tensor.init_data()
         strides = tuple([stride * size for stride in tensor.stride()])  # .strides knows nothing of views
-        needs_gradient = _pynative_executor.requires_grad() and tensor._requires_grad
+        needs_gradient = "float" in dtype and _pynative_executor.requires_grad() and tensor._requires_grad
         device, plain_only = _place(tensor, device)
         return TensorInfo(dtype, sizes, strides, device, needs_gradient, plain_only=plain_only)
 
@@ -201,8 +209,12 @@ class MindSporeAdapter(Adapter):
         return tensor if device == "cpu" else tensor.move_to(_TARGETS[device.partition(":")[0]])
 
     def record(self, recording: Recording, tensors: Sequence[Any], scalars: Sequence[Any]) -> Sequence[Any]:
-        if _is_staged(tensors[0]):
+        if isinstance(tensors[0], Traced):
             return graph.recorded(recording, tensors, scalars)
+        if jit_context():  # it records primitives alone, and would lose the backward pass
+            if _pynative_executor.requires_grad():
+                raise ArgumentError('ms.jit with capture_mode="trace" keeps no gradient for it. Use the default mode.')
+            return recording.results(tensors, scalars)
         return _FusedOp.apply(lambda: (recording, scalars), *tensors)  # type: ignore[no-any-return]
 
     def mark_written(self, tensors: Sequence[Any]) -> None:

@@ -5,10 +5,12 @@ hands the compiler a function of the MindSpore calls that were made, to parse in
 """
 
 import hashlib
-import linecache
 import operator
+import tempfile
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
 from types import MethodType
 from typing import Any
 
@@ -38,12 +40,9 @@ class Traced:
     def __init__(self, expression: str, shape: Sequence[int], dtype: Any) -> None:
         self.expression, self.shape, self.ndim, self.dtype = expression, tuple(shape), len(shape), dtype
 
-    __add__, __truediv__, __and__ = _binary(ops.add), _binary(ops.div), _binary(ops.logical_and)
+    __truediv__, __and__ = _binary(ops.div), _binary(ops.logical_and)
     __lt__, __le__, __ne__ = _binary(ops.less, ms.bool), _binary(ops.le, ms.bool), _binary(ops.ne, ms.bool)
     __gt__, __ge__ = _binary(ops.greater, ms.bool), _binary(ops.ge, ms.bool)
-
-    def __matmul__(self, other: Any) -> Any:
-        return call(ops.matmul, self, other, shape=(*self.shape[:-1], other.shape[-1]), dtype=self.dtype)
 
     def __getitem__(self, index: Any) -> Any:
         return call(operator.getitem, self, index, shape=np.broadcast_to(0, self.shape)[index].shape, dtype=self.dtype)
@@ -54,9 +53,10 @@ class Traced:
     def reshape(self, shape: tuple[int, ...]) -> Any:
         return self if shape == self.shape else call(ops.reshape, self, shape, shape=shape, dtype=self.dtype)
 
-    @property
-    def T(self) -> Any:
-        return call(ops.transpose, self, tuple(range(self.ndim))[::-1], shape=self.shape[::-1], dtype=self.dtype)
+
+@cache
+def _source_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="opkiln-mindspore-")
 
 
 class _Graph:
@@ -96,8 +96,8 @@ class _Graph:
         lines = [f"def make({', '.join(f'c{n}' for n in range(len(self._constants)))}):\n"]
         lines += [f"    def opkiln_call({parameters}):\n", *(f"        {line}\n" for line in self._lines)]
         source = "".join([*lines, "    return opkiln_call\n"])
-        path = f"<opkiln {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
-        linecache.cache[path] = len(source), None, source.splitlines(True), path  # where the parser looks
+        path = Path(_source_folder().name) / f"{hashlib.sha256(source.encode()).hexdigest()[:16]}.py"
+        path.write_text(source)  # the compiler reads it again, in Python and in C++
         namespace: dict[str, Any] = {"__name__": __name__}
         exec(compile(source, path, "exec"), namespace)
         return namespace["make"](*self._constants)
@@ -131,28 +131,16 @@ def staged(stage: Stage, entry_point: str) -> Sequence[Any]:
     custom.add_prim_attr("opkiln", f"{stage.name} {stage.outputs}")  # primitives with equal attributes count as one
     operands = ms.Tensor(stage.ticket), *stage.operands
     if not (graph := _graph.get()):
-        return [custom(*operands)] if is_single else custom(*operands)  # type: ignore[no-any-return]
+        return [custom(*operands)] if is_single else list(custom(*operands))
     name = graph.add(custom, operands)
     outputs = [Traced(name, *each) for each in zip(shapes, dtypes, strict=True)]
     return outputs if is_single else _items(name, outputs)
 
 
-class _Recorded(ms.nn.Cell):  # type: ignore[misc]
-    def __init__(self, forward: Any, backward: Any) -> None:
-        super().__init__()
-        self.forward_pass, self.backward_pass = forward, backward
-
-    def construct(self, inputs: Any) -> Any:
-        return self.forward_pass(inputs)
-
-    def bprop(self, inputs: Any, outputs: Any, cotangents: Any) -> Any:
-        return (self.backward_pass(inputs, outputs, cotangents),)
-
-
 def recorded(recording: Recording, tensors: Sequence[Any], scalars: Sequence[Any]) -> Sequence[Any]:
     """Traces both passes, and calls them as one cell."""
     given = (*tensors, *(scalar for scalar in scalars if hasattr(scalar, "shape")))
-    inputs = _items("inputs", given)
+    inputs = [Traced(f"x{n}", each.shape, each.dtype) for n, each in enumerate(given)]
     traced_scalars = iter(inputs[len(tensors) :])
     scalars = [next(traced_scalars) if hasattr(scalar, "shape") else scalar for scalar in scalars]
     results: list[Any] = []
@@ -172,16 +160,13 @@ def recorded(recording: Recording, tensors: Sequence[Any], scalars: Sequence[Any
         pairs = zip(inputs, gradients, strict=True)
         return tuple(elementwise(ops.zeros_like, each) if gradient is None else gradient for each, gradient in pairs)
 
-    cell = _Recorded(_Graph().function("inputs", forward), _Graph().function("inputs, outputs, cotangents", backward))
-    if graph := _graph.get():
-        return _items(graph.add(cell, [given]), results)
-    # The "trace" capture mode records only primitives and compiled functions, and would lose the cell's bprop.
-    compiled = ms.jit(_Graph().function("*inputs", lambda: _items(_added(cell, tuple(inputs)), results)))
-    return compiled(*given)  # type: ignore[no-any-return]
-
-
-def _added(cell: Any, inputs: tuple[Any, ...]) -> str:
-    return call(cell, inputs, shape=(), dtype=None).expression  # type: ignore[no-any-return]
+    names = ", ".join(each.expression for each in inputs)
+    passes = {
+        "construct": _Graph().function(f"self, {names}", forward),
+        "bprop": _Graph().function(f"self, {names}, outputs, cotangents", backward),
+    }
+    cell = type(f"opkiln_{recording.name}", (ms.nn.Cell,), passes)()
+    return _items(call(cell, *given, shape=(), dtype=None).expression, results)
 
 
 def _argument(expression: str, shape: Any, dtype: Any, value: Any) -> Any:
