@@ -57,7 +57,7 @@ def _flags(target: str) -> tuple[str, ...]:
 
 def _trial_files(target: str) -> dict[str, str]:
     files = _files("vector/trial.c", "vector/simd.h")
-    within_tier = _WITHIN_TIER.format(macro=targets.TIERS[target].next_macro, target=target)
+    within_tier = "".join(_WITHIN_TIER.format(macro=each, target=target) for each in targets.TIERS[target].beyond)
     return files | {"trial.c": within_tier + files["trial.c"]}
 
 

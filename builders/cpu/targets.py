@@ -13,20 +13,23 @@ class Tier(NamedTuple):
     machine: str
     flags: tuple[str, ...]
     features: tuple[str, ...]  # in NumPy's spelling
-    next_macro: str  # a compiler that defines it would use instructions beyond this tier
+    beyond: tuple[str, ...]  # a compiler that defines one of these macros would use instructions that the tier lacks
 
 
-_AVX2 = Tier("x86_64", ("-march=x86-64", "-mavx2", "-mfma", "-mf16c"), ("AVX2", "FMA3", "F16C"), "__AVX512F__")
+_PAST_AVX512 = ("__AVX512VBMI__", "__AVX512VNNI__", "__AVX512BF16__", "__AVXVNNI__", "__GFNI__", "__APX_F__")
+_PAST_AVX2 = ("__AVX512F__", "__FMA4__", "__TBM__", *_PAST_AVX512)
+_PAST_SSE2 = ("__SSE3__", "__POPCNT__", "__LZCNT__", "__MOVBE__", "__BMI__", "__BMI2__", "__ADX__", *_PAST_AVX2)
+_AVX2 = Tier("x86_64", ("-march=x86-64", "-mavx2", "-mfma", "-mf16c"), ("AVX2", "FMA3", "F16C"), _PAST_AVX2)
 TIERS = {  # from the oldest to the newest of each machine
-    "x86-64": Tier("x86_64", ("-march=x86-64",), (), "__SSE3__"),
+    "x86-64": Tier("x86_64", ("-march=x86-64",), (), _PAST_SSE2),
     "avx2": _AVX2,
     "avx512": Tier(
         "x86_64",
         (*_AVX2.flags, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"),
         (*_AVX2.features, "AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL"),
-        "__AVX512VBMI__",
+        _PAST_AVX512,
     ),
-    "neon": Tier("aarch64", ("-march=armv8-a",), (), "__ARM_FEATURE_SVE"),
+    "neon": Tier("aarch64", ("-march=armv8-a",), (), ("__ARM_FEATURE_SVE", "__ARM_FEATURE_ATOMICS")),
 }
 _ALIASES = {"x86_64": "x86-64", "sse2": "x86-64", "avx-512": "avx512", "aarch64": "neon", "arm64": "neon"}
 

@@ -198,7 +198,8 @@ def tool_environment(tool_folder: Path, scratch: Path) -> dict[str, str]:
     """The environment for a compiler, with English messages."""
     # A compile may start sccache's server, which outlives the build's own scratch folder.
     has_server = any("sccache" in os.environ.get(name, "") for name in ("CC", "CXX"))
-    temporary = {} if has_server else {"TMPDIR": str(scratch)}
+    # clang takes a % in the folder's name for a place to put random digits.
+    temporary = {} if has_server or "%" in str(scratch) else {"TMPDIR": str(scratch)}
     return {**os.environ, "PATH": tool_path(tool_folder), "LC_ALL": "C", **temporary}
 
 

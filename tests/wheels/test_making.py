@@ -2,6 +2,7 @@
 
 import email
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -151,10 +152,10 @@ def test_a_tag_is_true_of_the_kernels_and_of_the_wheels_own_code(own, glibc, tag
 
 
 def test_a_compiler_that_assumes_a_newer_processor_is_refused(folder, monkeypatch, capsys):
-    monkeypatch.setenv("CC", "gcc -march=native -mbmi2")
+    monkeypatch.setenv("CC", "gcc -mbmi2" if os.uname().machine == "x86_64" else "gcc -D__ARM_FEATURE_SVE")
     for command in ("wheel", "export"):
         assert main([command, "own_ops:manifest", "--backend", "cpu", "--out", "out"]) == 1
-        assert "CC has the flag -mbmi2" in capsys.readouterr().err
+        assert "its own flags turn on __" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

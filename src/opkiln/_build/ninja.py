@@ -16,7 +16,9 @@ from opkiln._errors import BuildError, CannotBuildError
 
 _SCRIPT, _SCRATCH, _LOGS = "build.ninja", ".scratch", (".ninja_log", ".ninja_deps")
 _UNWRITABLE = re.compile(r"[\n\r\0]")
-_DIAGNOSTIC = re.compile(r"\b(error|fatal)\b|undefined reference|cannot find|not found|killed", re.IGNORECASE)
+_DIAGNOSTIC = re.compile(
+    r"\b(error|fatal)\b|undefined reference|multiple definition|cannot find|not found|killed", re.IGNORECASE
+)
 _OUT_OF_SPACE = ("No space left", "File size limit", "File too large", "Disk quota")
 # As the shell, gcc, clang and nvcc put it when they, or a program of theirs, get SIGKILL.
 _KILLED = re.compile(r"(^|: )Killed\b|\d Killed\b|died due to signal 9\b")

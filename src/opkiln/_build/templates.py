@@ -41,7 +41,7 @@ def c_string(value: str) -> str:
 
 
 @cache
-def _environment() -> "jinja2.Environment":
+def jinja_environment() -> "jinja2.Environment":
     import jinja2
 
     environment = jinja2.Environment(
@@ -56,7 +56,7 @@ def _environment() -> "jinja2.Environment":
 
 
 def render(name: str, **context: Any) -> str:
-    return _environment().get_template(name).render(**context)
+    return jinja_environment().get_template(name).render(**context)
 
 
 def shared_evenly(routines: Sequence[str], count: int) -> list[list[str]]:

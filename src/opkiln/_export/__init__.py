@@ -16,7 +16,6 @@ from opkiln._export import names, plans, variants
 from opkiln._export.interface import Function
 from opkiln._op import OpLike
 from opkiln._version import VERSION
-from opkiln._wheel.platforms import check_portable_compiler
 
 
 class Exported(NamedTuple):
@@ -90,7 +89,6 @@ def export(
     backend = _registry.backend_name(backend)
     name = f"opkiln_{re.sub(r'[^a-z0-9]', '_', backend)}" if name is None else name
     names.check_library(name)
-    check_portable_compiler()
     output.check(out)
     builder = _builder(ops, backend, target, emulate)
     tiers = _cpu_tiers(ops[0], target) if backend == "cpu" else {}

@@ -113,7 +113,7 @@ class SourceBuilder(Buildable):
                 return loading.loaded(found, entry, backend.device_type, Tools(found, backend).library_folders)
             except OSError as error:
                 if entry.wheel:
-                    prebuilt.pass_over(entry, str(error))
+                    prebuilt.pass_over(entry, str(loading.refusal(self.name, error)))
                 elif not isinstance(error, snapshots.Changed):  # which building it again mends
                     raise loading.refusal(self.name, error) from error
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from opkiln import _settings
 from opkiln._build import trials, wrappers
-from opkiln._build.plan import file_digest, key_of
+from opkiln._build.plan import key_of
 from opkiln._errors import CannotBuildError, SettingError
 
 _LAUNCHERS = ("ccache", "sccache", "distcc", "icecc")
@@ -102,13 +102,9 @@ def _prove(words: Sequence[str], language: Language, standard: str | None, machi
         return _try(command, programs, language, standard, machine, folder)
 
     def holds(answer: dict[str, Any]) -> bool:
-        return bool(answer["stamps"] == _stamps(wrappers.located(answer["behind"], programs[0].parent)))
+        return bool(answer["stamps"] == wrappers.stamps(programs, answer["behind"]))
 
     return Host(launcher, command, **trials.remembered(key, attempt, holds)["host"])
-
-
-def _stamps(files: Sequence[str]) -> str:
-    return key_of(list(dict.fromkeys(trials.stamps(files))))
 
 
 def _try(
@@ -134,12 +130,11 @@ def _try(
     searched = listing.partition("#include <...>")[2].partition("\nEnd of search list")[0]
     options = [word for word in command if word.startswith("-")]
     behind = wrappers.behind(programs, listing)
-    hidden = wrappers.located(behind, programs[0].parent)
-    digests = list(map(file_digest, dict.fromkeys(each.resolve() for each in (*programs, *map(Path, hidden)))))
+    digests = wrappers.digests(programs, behind)
     host = {
         "family": family,
         "version": version,
         "identity": key_of(sorted(macros.items()), options, digests),
         "system_dirs": [os.path.realpath(each) for each in re.findall(r"^ (/.*)", searched, re.MULTILINE)],
     }
-    return {"host": host, "behind": behind, "stamps": _stamps(hidden)}
+    return {"host": host, "behind": behind, "stamps": wrappers.stamps(programs, behind)}

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from opkiln._build.templates import _environment
+from opkiln._build.templates import jinja_environment
 from opkiln._errors import BuildError
 from opkiln._sources import scan
 
@@ -23,7 +23,7 @@ def rendered(path: Path, context: Mapping[str, Any], include_dirs: Sequence[Path
             return scan.source_text(file), str(file), None
         return None
 
-    environment = _environment().overlay(loader=jinja2.FunctionLoader(load))
+    environment = jinja_environment().overlay(loader=jinja2.FunctionLoader(load))
     try:
         text = environment.get_template(path.name).render(context)
         text.encode(errors="surrogateescape")

@@ -31,8 +31,6 @@ def built(
 ) -> Kernels:
     """`targets` are by backend, and an empty list means all of the machine's, or the configured one."""
     started = time.monotonic()
-    if "cpu" in targets:
-        platforms.check_portable_compiler()
     planned = selection.planned(ops, targets, machine, all_needed)
     libraries = compiling.compiled(planned)
     platform = platforms.of_all(libraries)

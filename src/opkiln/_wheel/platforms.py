@@ -10,8 +10,7 @@ from elftools.elf.dynamic import DynamicSection
 from elftools.elf.elffile import ELFFile
 from elftools.elf.gnuversions import GNUVerNeedSection
 
-from opkiln import _settings
-from opkiln._errors import BuildError, SettingError
+from opkiln._errors import BuildError
 
 MACHINES = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64"}
 _OLDEST_GLIBC = 17
@@ -27,7 +26,6 @@ _ON_EVERY_SYSTEM = re.compile(r"(lib(c|m|dl|rt|pthread|util|resolv|gcc_s|stdc\+\
 _MANYLINUX = re.compile(r"manylinux(?:_2_)?(\d+)_")
 _BY_YEAR = {"1": 5, "2010": 12, "2014": 17}  # the older tags' glibc
 # gcc and clang let -march replace an earlier -march, but not a flag for one extension.
-_EXTENSION_FLAG = re.compile(r"-m(s?sse\d|avx|amx|apx|fma|f16c|bmi|lzcnt|popcnt|movbe|abm|adx|gfni|xop|tbm|cx16)\S*")
 
 
 class Platform(NamedTuple):
@@ -46,12 +44,6 @@ class Platform(NamedTuple):
         check_alike({self.machine, next((each for each in MACHINES.values() if own.endswith(each)), own)})
         promised = [_BY_YEAR.get(number) or int(number) for number in _MANYLINUX.findall(own)]
         return self.tag if promised and not (self.glibc and self.glibc <= min(promised)) else own
-
-
-def check_portable_compiler() -> None:
-    """For libraries that will run on other machines."""
-    if flag := next(filter(_EXTENSION_FLAG.fullmatch, _settings.c_compiler() or ()), None):
-        raise SettingError(f"CC has the flag {flag}, so even the oldest tier would need a newer CPU. Remove that flag.")
 
 
 def _glibc_for(version: str) -> int | None:
