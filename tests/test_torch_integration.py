@@ -65,7 +65,7 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-def test_compiles_cold_with_inductor():
+def test_compiles_cold_and_warm_with_inductor():
     code = """
         import opkiln
         from opkiln import lang as kl
@@ -81,9 +81,45 @@ def test_compiles_cold_with_inductor():
             y, expected = compiled(x, w), torch.nn.functional.rms_norm(x.t() + 1, (8,), w, 1e-3).sin()
             torch.testing.assert_close(y, expected)
             torch.testing.assert_close(*(torch.autograd.grad(each.sum(), (x, w)) for each in (y, expected)))
-        print(gated.explain(x.t(), w))
+        assert "a fused cpu kernel" in gated.explain(x.t(), w)
+        print(torch._dynamo.utils.counters["inductor"]["fxgraph_cache_miss"])
     """
-    assert "a fused cpu kernel" in run_python(code, timeout=400).stdout
+    misses = [int(run_python(code, timeout=400).stdout) for _ in range(2)]
+    assert misses[0] > 0 == misses[1]
+
+
+@pytest.mark.parametrize("name", ["1st", "归一", "if", "Tensor"])
+def test_any_name_can_be_an_operator(name):
+    def product(int: kl.Tensor, 重量: kl.Tensor, Tensor: float):
+        return int * 重量 * Tensor
+
+    product.__name__ = name
+    op, x = opkiln.op(standard=[{"int": kl.float32, "重量": kl.float32}])(product), leaf(3)
+    compiled = torch.compile(lambda x: op(x, 重量=x, Tensor=2.0), fullgraph=True, backend="aot_eager")
+    assert_same_values_and_gradients(compiled, lambda x: 2 * x * x, x)
+
+
+def test_a_hand_written_kernel_compiles_and_passes_opcheck_after_its_op_is_redefined():
+    def update(op, memory, x):
+        op(memory[::2], x, 0.5)
+        op([memory[1::2]], [x], 0.75)
+
+    compiled = torch.compile(update, fullgraph=True, backend="aot_eager")
+    for _ in range(2):
+        again, decays, memory = opkiln.op(ema.__wrapped__), [], torch.zeros(6)
+
+        @again.kernel("cpu")
+        def by_hand(avg, x, decay, decays=decays):
+            decays.append(decay)
+            avg.lerp_(x, 1 - decay)
+
+        for op in (again, ema):
+            compiled(op, memory, torch.ones(3))
+        assert (memory.tolist(), decays) == ([0.75, 0.4375] * 3, [0.5, 0.75])
+    with Recorder() as recorder:
+        again(memory, torch.ones(6), 0.5)
+    assert set(torch.library.opcheck(*recorder.calls[0]).values()) == {"SUCCESS"}
+    assert len(decays) > 3
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -83,11 +83,14 @@ def _results(token: str, structure: tuple[Any, ...]) -> tuple[int, bool]:
 def _register(token: str, structure: tuple[Any, ...], schemas: tuple[str, ...]) -> str:
     op = ops_by_token[token]
     signature = op._definition.signature
-    digest = key_of(op._definition.program(tuple(structure)).digest, signature.names, tuple(structure), tuple(schemas))
-    name = f"{re.sub(r'[^A-Za-z0-9]+', '_', op.__name__).strip('_') or 'op'}_{digest[:12]}"
+    form = signature.names, tuple(structure), tuple(schemas), *map(str, op._replacements.values())
+    digest = key_of(op._definition.program(tuple(structure)).digest, *form)
+    stem = re.sub(r"[^A-Za-z0-9]+", "_", op.__name__).strip("_")
+    name = (stem if stem[:1].isalpha() else f"op{stem}") + f"_{digest[:12]}"
     with _registering:
         if name not in _operators:
             _operators[name] = _Operator(name, op, tuple(structure), tuple(schemas))
+        _operators[name].dispatcher = op._dispatcher  # an op that is defined again brings its own hand-written kernels
     return name
 
 
@@ -97,7 +100,7 @@ class _Operator:
     def __init__(self, name: str, op: Op, structure: tuple[Any, ...], schemas: tuple[str, ...]) -> None:
         self._name = name
         self._definition = definition = op._definition
-        self._dispatcher = op._dispatcher
+        self.dispatcher = op._dispatcher
         self._program = program = definition.program(structure)
         signature = definition.signature
         self._blank: list[Any] = [None] * len(signature.names)
@@ -136,7 +139,7 @@ class _Operator:
         return values
 
     def _plan(self, values: Sequence[Any]) -> Call:
-        return self._dispatcher.plan(self._dispatcher.adapter(values), values)
+        return self.dispatcher.plan(self.dispatcher.adapter(values), values)
 
     @staticmethod
     def _returned(outputs: Sequence[Any]) -> Any:
@@ -146,13 +149,13 @@ class _Operator:
         values = self._values(passed)
         try:
             with torch.no_grad():
-                if zipped := self._dispatcher.zipped(values):
-                    return self._dispatcher.prepare(zipped)()
+                if zipped := self.dispatcher.zipped(values):
+                    return self.dispatcher.prepare(zipped)()
                 planned = self._plan(values)
                 arguments = planned.arguments
                 return self._returned(planned.forward(arguments.tensors(values), arguments.scalars(values), True))
         except (ArgumentError, DataError) as error:
-            raise self._dispatcher.named(error) from None
+            raise self.dispatcher.named(error) from None
 
     def _fake_forward(self, *passed: Any) -> Any:
         def concrete(value: Any) -> Any:
@@ -162,7 +165,7 @@ class _Operator:
             return 0 if isinstance(value, torch.SymFloat | torch.SymInt | torch.SymBool) else value
 
         with torch.no_grad():
-            arguments, values = self._dispatcher.checked(self._values(concrete(passed)))[0]
+            arguments, values = self.dispatcher.checked(self._values(concrete(passed)))[0]
         lead = values[self._definition.signature.lead]
         made = arguments.buffers[len(arguments.infos) :]
         sizes = arguments.shapes.tensor_sizes
