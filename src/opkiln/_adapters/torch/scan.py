@@ -1,21 +1,20 @@
 """Calls templates/scan.c, which needs torch's DLPack exchange API and the places of a few of its fields.
 
 torch promises nothing about those places, so they are found by looking for known values in sample tensors.
-If one is not found there is no matcher, and tensors are asked from Python.
+Unless each is in exactly one place there is no matcher, and tensors are asked from Python.
 """
 
 import ctypes
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 _POINTER = ctypes.c_void_p
 _SCAN = ctypes.PYFUNCTYPE(ctypes.c_int64)  # converting declared arguments would cost more than scanning two tensors
 _CAPSULE_POINTER = ctypes.PYFUNCTYPE(_POINTER, ctypes.py_object, ctypes.c_char_p)
-# How far to look. A storage's context, a little after its memory, is often the same address.
-_TENSOR_BYTES, _STORAGE_BYTES, _MEMORY_BYTES = 176, 80, 24
+_TENSOR_BYTES, _STORAGE_BYTES = 176, 80  # how far to look into a TensorImpl and a StorageImpl
 
 
 class _ExchangeAPI(ctypes.Structure):
@@ -25,17 +24,6 @@ class _ExchangeAPI(ctypes.Structure):
         ("earlier_members", _POINTER * 4),
         ("dltensor_from_py_object_no_sync", _POINTER),
     )
-
-
-class _Places(NamedTuple):
-    """Offsets in bytes, in the order of scan.c."""
-
-    type_at: int
-    tensor_at: int
-    keys_at: int
-    storage_at: int
-    memory_at: int
-    size_at: int
 
 
 def _view_function() -> int | None:
@@ -51,22 +39,21 @@ def _keys(tensor: Any) -> int:
     return int(torch._C._dispatch_keys(tensor).raw_repr())
 
 
-def _places(sample: Any) -> _Places:
-    """Raises ValueError unless each value is in exactly one place."""
+def _candidates(sample: Any) -> list[set[int]]:
+    """For each of scan.c's offsets, the places that hold the right value."""
 
-    def place(value: int, start: int, size: int) -> int:
-        [found] = [8 * n for n, word in enumerate((ctypes.c_uint64 * (size // 8)).from_address(start)) if word == value]
-        return found
+    def holding(value: int, start: int, size: int) -> set[int]:
+        return {8 * n for n, word in enumerate((ctypes.c_uint64 * (size // 8)).from_address(start)) if word == value}
 
     storage, header = sample.untyped_storage(), torch._C.TensorBase.__basicsize__
-    return _Places(
-        place(id(type(sample)), id(sample), header),
-        place(sample._cdata, id(sample), header),
-        place(_keys(sample), sample._cdata, _TENSOR_BYTES),
-        place(storage._cdata, sample._cdata, _TENSOR_BYTES),
-        place(storage.data_ptr(), storage._cdata, _MEMORY_BYTES),
-        place(storage.nbytes(), storage._cdata, _STORAGE_BYTES),
-    )
+    return [
+        holding(id(type(sample)), id(sample), header),
+        holding(sample._cdata, id(sample), header),
+        holding(_keys(sample), sample._cdata, _TENSOR_BYTES),
+        holding(storage._cdata, sample._cdata, _TENSOR_BYTES),
+        holding(storage.data_ptr(), storage._cdata, _STORAGE_BYTES),
+        holding(storage.nbytes(), storage._cdata, _STORAGE_BYTES),
+    ]
 
 
 @cache
@@ -74,14 +61,17 @@ def _setup() -> Any:
     """scan.c's `torch_setup`, or None."""
     if not (view_of := _view_function()):
         return None
+    with torch.inference_mode(False):  # an inference tensor lacks some of the plain keys
+        plain = torch.empty(1237, dtype=torch.int16, device="cpu")
+        unlike = torch._neg_view(plain.new_empty(0).set_(plain.untyped_storage()[64:998])[3:])
     try:
-        with torch.inference_mode(False):  # an inference tensor lacks some of the plain keys
-            plain, other = (torch.empty(size, dtype=torch.int16, device="cpu") for size in (1237, 4321))
-            [places] = {_places(plain), _places(torch._neg_view(other[3:]))}
-    except (AttributeError, ValueError):
+        places = [first & second for first, second in zip(_candidates(plain), _candidates(unlike), strict=True)]
+    except AttributeError:
         return None
-    item = ctypes.cast(ctypes.pythonapi.PyList_GetItem, _POINTER).value
-    words = item, view_of, id(torch.Tensor), id(torch.nn.Parameter), _keys(plain), *places
+    if any(len(each) != 1 for each in places):
+        return None
+    item = ctypes.cast(ctypes.pythonapi.PyList_GetItem, _POINTER).value or 0
+    words = [item, view_of, id(torch.Tensor), id(torch.nn.Parameter), _keys(plain), *map(min, places)]
     return (ctypes.c_uint64 * len(words))(*words)
 
 
