@@ -51,10 +51,11 @@ def dequantize_rows(
     return kl.cast(levels * scale if offset is None else levels * scale + offset, dtype)
 
 
-def _shape(name: str, label: str, tensor: Any) -> tuple[int, ...]:
+def _shape(name: str, label: str, tensor: Any) -> tuple[tuple[int, ...], int]:
+    """The leading axes, and the last. Paddle's to_static miscounts `*rows, width = shape`."""
     if len(getattr(tensor, "shape", ())) == 0:
         raise opkiln.ArgumentError(f"{name}: {label!r} must be a tensor with at least one axis.")
-    return tuple(tensor.shape)
+    return tuple(tensor.shape)[:-1], tensor.shape[-1]
 
 
 @opkiln.composite(quantize_rows)
@@ -65,7 +66,7 @@ def quantize(x: Any, *, bits: Bits = 8, group_size: int | None = None, symmetric
     from -127 to 127 (or -7 to 7), with offset 0; asymmetric ones span the group from -128 (or -8) up.
     Nothing returned carries a gradient.
     """
-    *rows, width = _shape("quantize", "x", x)
+    rows, width = _shape("quantize", "x", x)
     size = width if group_size is None else group_size
     if not isinstance(size, int) or size < 1 or width % size:
         raise opkiln.ArgumentError(
@@ -81,8 +82,8 @@ def quantize(x: Any, *, bits: Bits = 8, group_size: int | None = None, symmetric
 @opkiln.composite(dequantize_rows)
 def dequantize(q: Any, scale: Any, offset: Any = None, *, bits: Bits = 8, dtype: Any = "float32") -> Any:
     """The reverse of `quantize`. The groups follow from the shape of `scale`; `dtype` is the result's."""
-    *rows, width = _shape("dequantize", "q", q)
-    *scale_rows, groups = _shape("dequantize", "scale", scale)
+    rows, width = _shape("dequantize", "q", q)
+    scale_rows, groups = _shape("dequantize", "scale", scale)
     if scale_rows != rows or groups < 1 or width % groups:
         raise opkiln.ArgumentError(
             f"dequantize: 'scale' has shape {tuple(scale.shape)}, but needs one value for each equal group "
