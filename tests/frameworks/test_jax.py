@@ -72,13 +72,15 @@ def normal(*shape, dtype="float32", seed=0):
     return array(np.random.default_rng(seed).normal(size=shape), dtype)
 
 
-def with_gradients(function):
-    """Its results, then the gradients of its float arguments, for cotangents that every float dtype holds."""
+def cotangent(result):
+    """Every float dtype holds these values."""
+    if not jnp.issubdtype(result.dtype, jnp.floating):
+        return np.zeros(result.shape, jax.dtypes.float0)
+    return (np.random.default_rng(1).integers(1, 16, result.shape) / 8 - 1.0625).astype(result.dtype)
 
-    def cotangent(result):
-        if not jnp.issubdtype(result.dtype, jnp.floating):
-            return np.zeros(result.shape, jax.dtypes.float0)
-        return (np.random.default_rng(1).integers(1, 16, result.shape) / 8 - 1.0625).astype(result.dtype)
+
+def with_gradients(function):
+    """Its results, then the gradients of its float arguments."""
 
     def both(*arrays):
         results, pull = jax.vjp(function, *arrays)
@@ -259,14 +261,29 @@ def test_a_function_traced_here_is_plain_ops_on_other_platforms(allow_fallback, 
         traced.lower(lowering_platforms=("tpu",))
 
 
-def test_where_jax_defaults_to_a_gpu_no_kernel_is_asked_for(allow_fallback, monkeypatch):
-    x, weight = map(array, CASES[0].arrays("float32"))
+@pytest.mark.parametrize("case", [each for each in CASES if each.op in ("rope", "softmax", "cross_entropy")], ids=str)
+def test_where_jax_defaults_to_a_gpu_no_kernel_is_asked_for(case, allow_fallback, monkeypatch):
+    arrays = [*map(array, case.arrays("float32"))]
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    function = jax.jit(with_gradients(partial(ops.rms_norm, eps=1e-3)))
-    with pytest.warns(opkiln.FallbackWarning, match="tracing it for gpu") as warned:
-        assert "@opkiln" not in function.lower(x, weight).as_text()
-        assert_all_match(function(x, weight), own("rms_norm")(x, weight))
-    assert len(warned) == 1
+    with pytest.warns(opkiln.FallbackWarning, match="tracing it for gpu"):
+        lowered = jax.jit(with_gradients(partial(getattr(ops, case.op), **case.options))).lower(*arrays)
+    assert "@opkiln" not in lowered.as_text()
+    assert_all_match(lowered.compile()(*arrays), own(case.op)(*arrays))
+
+
+def test_plain_ops_pair_round_and_reduce_nothing(allow_fallback, monkeypatch):
+    @opkiln.op
+    def swapped(x: kl.Tensor):
+        even, odd = kl.unpair(x)
+        return kl.pair(odd, 2 * kl.cast(even, kl.bfloat16)), kl.amax(x), kl.amin(kl.cast(x, kl.int64))
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with pytest.warns(opkiln.FallbackWarning):
+        pairs, _, _, gradient = jax.jit(with_gradients(swapped))(array([1 + 2.0**-12, 3]))
+    assert pairs.tolist() == [3, 2]
+    first, second = cotangent(pairs)
+    assert_matches(gradient, [2 * second, first + cotangent(pairs[:1])[0]], "float32")
+    assert [each.tolist() for each in jax.jit(swapped)(normal(0))] == [[], [-np.inf], [2**31 - 1]]
 
 
 def test_views_lists_and_odd_shapes():
@@ -291,6 +308,13 @@ def test_inspection_and_loaded_ops_use_the_library_that_numpy_does():
     assert "a fused cpu kernel" in opkiln.check(ops.rms_norm, x, weight).route
     np.testing.assert_array_equal(ops.rms_norm.reference(x, weight), ops.rms_norm.reference(*in_numpy), strict=True)
     np.testing.assert_array_equal(jax.jit(opkiln.get_builder("rms_norm").load())(x, weight), expected)
+
+
+def test_inspection_sees_through_the_linear_loss():
+    arrays = normal(4, 8), normal(5, 8), array(np.int32([0, 4, 1, 1]))
+    assert "a fused cpu kernel" in opkiln.check(ops.linear_cross_entropy, *arrays).route
+    expected = jax.jit(OWN["linear_cross_entropy"])(*arrays, None)
+    assert_matches(ops.linear_cross_entropy.reference(*arrays), expected, "float32")
 
 
 def test_bad_calls_get_clear_errors():

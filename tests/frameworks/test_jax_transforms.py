@@ -5,6 +5,7 @@ import logging
 import weakref
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -156,7 +157,7 @@ def on_one_device():
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_arrays(kind, on_one_device):
-    mesh = jax.make_mesh((2, 2), ("rows", "columns"), (kind, kind))
+    mesh = jax.make_mesh((2, 2), ("rows", "columns"), axis_types=(kind, kind))
     x = jax.device_put(normal(4, 3, 10), NamedSharding(mesh, P("rows", None, "columns")))
     weight = jax.device_put(normal(10), NamedSharding(mesh, P("columns")))
     assert_matches(ops.rms_norm(x, weight), ops.rms_norm(np.asarray(x), np.asarray(weight)), "float32")
@@ -167,7 +168,7 @@ def test_sharded_arrays(kind, on_one_device):
 
 def test_shard_map_and_pmap(on_one_device):
     x, weight = normal(4, 3, 10), normal(10)
-    mesh = jax.make_mesh((4,), ("rows",), (AxisType.Auto,))
+    mesh = jax.make_mesh((4,), ("rows",), axis_types=(AxisType.Auto,))
     mapped = jax.shard_map(ops.rms_norm, mesh=mesh, in_specs=(P("rows"), P(), P()), out_specs=P("rows"))
     assert_trees_match(jax.jit(gradients(mapped))(x, weight, 1e-6), on_one_device)
     of_x, of_weight = jax.pmap(gradients(ops.rms_norm), in_axes=(0, None))(x, weight)

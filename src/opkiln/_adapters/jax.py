@@ -74,9 +74,8 @@ def _launch(name: str, dtypes: Any, outputs: Any, results: int, ticket: Any, *op
     like = [_stored(jnp.zeros_like(operands[0], _canonical(dtype), shape), dtype) for shape, dtype in outputs]
     call = jax.ffi.ffi_call("opkiln", [*map(jax.typeof, like)], vmap_method="expand_dims")
     made = call(ticket, *map(_stored, operands, dtypes), op=name)
-    return [each[..., 0].astype("int32") if each.dtype == np.uint32 else each for each in made[:results]] + [
-        *made[results:]
-    ]
+    narrowed = [each[..., 0].astype("int32") if each.dtype == "uint32" else each for each in made[:results]]
+    return [*narrowed, *made[results:]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -140,9 +139,7 @@ def _batch(operands: Any, axes: Any, *, rules: _Rules) -> Any:
 def _transpose(cotangents: Any, *operands: Any, rules: Any) -> Any:
     given = [None if isinstance(each, ad.Zero) else each for each in cotangents]
     gradients = [None] * rules.fixed + rules.transposed(operands[: rules.fixed], given)
-    return [
-        each if ad.is_undefined_primal(operand) else None for each, operand in zip(gradients, operands, strict=True)
-    ]
+    return [gradients[n] if ad.is_undefined_primal(operand) else None for n, operand in enumerate(operands)]
 
 
 # custom_vjp forbids forward mode, and platform_dependent cannot tell when its other branch is compiled.
@@ -181,8 +178,8 @@ def _record_tangents(recording: Recording, scalars: list[Any], primals: Any, tan
     def push(*operands: Any) -> Any:
         tensors, traced, _ = tree.unflatten(operands[:count])
         forward = partial(recording.results, scalars=_merged(scalars, traced), plain=True)
-        if recording.is_hand_written:
-            like = [jnp.zeros_like(forward(tensors)[n]) for n in floats]
+        if recording.is_hand_written:  # the only derivative that it has is the backward pass
+            like = [jnp.zeros_like(result) for n, result in enumerate(forward(tensors)) if n in floats]
             return jax.vjp(partial(pull, operands[:count], plain=True), like)[1]([*operands[count:]])[0]
         pushed = _pushed(lambda *tensors: forward(tensors), tensors, dict(zip(wanted, operands[count:], strict=True)))
         return [pushed[n] for n in floats]
@@ -211,11 +208,8 @@ class JaxOps(PlainOps):
         return (_FUNCTIONS.get(op) or getattr(jnp, op))(*values)
 
     def reduce(self, op: str, value: Any, axes: tuple[int, ...], identity: float) -> Any:
-        if not value.size:
-            return value.sum(axes, keepdims=True) + self.scalar(
-                identity, "int64" if value.dtype.kind == "i" else "float32"
-            )
-        return getattr(jnp, op)(value, axes, keepdims=True)
+        initial = self.scalar(identity, "int64" if value.dtype.kind == "i" else "float32")
+        return getattr(jnp, op)(value, axes, keepdims=True, initial=None if value.size else initial)
 
     def broadcast(self, value: Any, sizes: tuple[int, ...]) -> Any:
         return jnp.broadcast_to(value, sizes)
@@ -273,7 +267,7 @@ class JaxAdapter(Adapter):
         return function(arrays[: len(tensors)], dict(zip(traced, arrays[len(tensors) :], strict=True)))
 
     def recomputed(self, function: Callable[..., Any], *tensors: Any) -> Any:
-        return jax.checkpoint(function)(*tensors)
+        return (jax.checkpoint(function) if any(map(_is_traced, tensors)) else function)(*tensors)
 
     def shim(self) -> Shim:
         return _shim()
