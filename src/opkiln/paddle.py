@@ -4,8 +4,10 @@ import math
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
 import paddle
 
+from opkiln import ArgumentError
 from opkiln.adapter import adapter_for
 from opkiln.kernels.updates import adam_step
 
@@ -31,24 +33,27 @@ class AdamW(paddle.optimizer.AdamW):  # type: ignore[misc]
 
     def _append_optimize_op(self, block: Any, param_and_grad: Any) -> Any:
         param, grad = self._update_param_group(param_and_grad) if isinstance(param_and_grad, dict) else param_and_grad
-        if self._is_fusable(param, grad):
-            return self._waiting.append((param, grad))
+        if paddle.in_dynamic_mode() and grad.is_selected_rows():  # on which Paddle's own kernel corrupts memory
+            raise ArgumentError(f"AdamW: {param.name} has a sparse gradient. Make its Embedding with sparse=False.")
+        if self._is_fusable(param):  # clipping gives a gradient with no axes one
+            return self._waiting.append((param, grad if param.ndim else grad.reshape([])))
         if self._lr_ratio is not None and paddle.get_device() == "cpu":
             raise NotImplementedError(f"{param.name} needs Paddle's own kernel, which has no 'lr_ratio' on the CPU.")
         return super()._append_optimize_op(block, param_and_grad)
 
-    def _is_fusable(self, param: Any, grad: Any) -> bool:
+    def _is_fusable(self, param: Any) -> bool:
         return bool(
             paddle.in_dynamic_mode()
-            and grad.is_dense()
+            and param.dtype != paddle.float64
             and not (self._use_lowprecision_moment and self._is_dtype_fp16_or_bf16(param.dtype))
-            and not adapter_for(param).describe(param, param.name).plain_only
+            and adapter_for(param).fingerprint([param])  # none if no kernel can read it
         )
 
     def _finish_update(self, block: Any, parameters_and_grads: Any) -> None:
         if not self._waiting:
             return
-        rate, betas = self.get_lr(), (float(self._beta1), float(self._beta2))
+        rate = self.get_lr()
+        betas = [float(np.float32(beta)) for beta in (self._beta1, self._beta2)]  # rounded, as their powers are
         calls: dict[bool, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
         powers = []
         for param, grad in self._waiting:
@@ -60,7 +65,7 @@ class AdamW(paddle.optimizer.AdamW):  # type: ignore[misc]
             for lists in calls.values():
                 adam_step(**lists, step=math.inf, beta1=betas[0], beta2=betas[1])
             for power, beta in powers:
-                power.scale_(beta)
+                paddle._C_ops.scale_(power, beta, 0.0, True)
 
     def _item(self, param: Any, rate: float) -> tuple[dict[str, Any], list[Any]]:
         """Paddle counts no steps, but keeps the betas' powers. So its corrections go into lr, eps and weight_decay."""

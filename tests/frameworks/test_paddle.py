@@ -101,7 +101,9 @@ def assert_agree(op, own, inputs, options=None, roundings=1):
     results, expected = listed(op(*inputs, **options or {})), listed(own(*wide, **options or {}))
     pairs = []
     for result, reference in zip(results, expected, strict=True):
-        assert_matches(values(result), values(reference), name_of(result.dtype) if result.is_floating_point() else "float32")
+        assert_matches(
+            values(result), values(reference), name_of(result.dtype) if result.is_floating_point() else "float32"
+        )
         if result.is_floating_point():
             cotangent = normal(*result.shape, dtype=result.dtype, tracked=False)
             pairs.append((result, cotangent, reference, widened(cotangent)))
@@ -230,7 +232,7 @@ def test_a_retained_graph_serves_paddle_grad_and_one_backward():
     first, second = (paddle.grad(loss, x, retain_graph=True)[0] for _ in range(2))
     loss.backward(retain_graph=True)
     assert (first == second).all() and (first == x.grad).all()
-    with pytest.raises(Exception, match="swiglu: Paddle can run backward.. through a custom op only once"):
+    with pytest.raises(Exception, match=r"swiglu: Paddle can run backward\(\) through a custom op only once"):
         loss.backward()
 
 
@@ -255,7 +257,9 @@ def test_second_derivatives():
 
 def test_linear_cross_entropy_under_paddle_grad():
     hidden, weight, bias, target = normal(6, 9), normal(5, 9), normal(5), tensor([0, 1, 2, 3, 4, 0])
-    found = paddle.grad(ops.linear_cross_entropy(hidden * 2, weight, target, bias, chunk_size=4), [hidden, weight, bias])
+    found = paddle.grad(
+        ops.linear_cross_entropy(hidden * 2, weight, target, bias, chunk_size=4), [hidden, weight, bias]
+    )
     expected = paddle.grad(cross_entropy(hidden * 2 @ weight.T + bias, target), [hidden, weight, bias])
     for gradient, reference in zip(found, expected, strict=True):
         assert_matches(values(gradient), values(reference), "float32")
@@ -311,7 +315,7 @@ def test_a_write_to_a_saved_tensor_fails_the_backward_pass(write, view):
         write(view(x))
         write(view(result))
     for saver in savers:
-        with pytest.raises(Exception, match="modified (by an inplace operation|in place)"):
+        with pytest.raises(Exception, match=r"modified (by an inplace operation|in place)"):
             saver.sum().backward()
 
 
@@ -403,7 +407,7 @@ def test_the_fallback_has_every_primitive(no_kernels):
     arrays.append(RANDOM.integers(-5, 5, (3, 8)))
     inputs, op = [*map(tensor, arrays)], no_kernels(everything)
     with pytest.warns(opkiln.FallbackWarning, match="everything runs as plain framework ops") as said:
-        results = [op(*inputs) for _ in range(2)][0]
+        results = op(*inputs)
         with pytest.raises(opkiln.DataError, match="too large"):
             op(*inputs[:2], inputs[2] + 200)
     assert len(said) == 1
@@ -455,6 +459,16 @@ def test_to_static_follows_its_inputs(full_graph, allow_fallback):
     assert_matches(values(ours.weight.grad), values(own.weight.grad), "float32")
     fallbacks = [str(each.message) for each in said if each.category is opkiln.FallbackWarning]
     assert len(fallbacks) == full_graph and all("'x' is part of a static graph" in each for each in fallbacks)
+
+
+def test_a_composite_under_to_static():
+    def round_trip(x):
+        return ops.dequantize(*ops.quantize(x + 1)) * 2
+
+    traced = paddle.jit.to_static(round_trip)
+    for rows in (2, 3):
+        x = normal(rows, 8, tracked=False)
+        assert traced(x).tolist() == round_trip(x).tolist()
 
 
 def test_a_static_program(allow_fallback):

@@ -2,25 +2,21 @@
 
 import ctypes
 import os
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import paddle
 
-from opkiln import ArgumentError, OpkilnError, OpNotImplementedError
+from opkiln import ArgumentError, OpNotImplementedError
+from opkiln._adapters import paddle_autograd
 from opkiln.adapter import Adapter, Device, PlainOps, Recording, TensorInfo
 from opkiln.backend import setting
 
 _FLAGS = paddle.base.core.globals()
-_FLOATS = (paddle.float32, paddle.bfloat16, paddle.float16, paddle.float64)
-_NO_SECOND_DERIVATIVE = "has no second derivative under Paddle. Use Paddle's own function for that."
 _places: dict[str, Any] = {"cpu": paddle.CPUPlace()}
-with paddle.base.dygraph.guard(_places["cpu"]):
-    _TOKEN = paddle.zeros([], "float64")  # only orders the nodes of a backward pass. auto_cast leaves float64 alone
 
 
 @cache
@@ -152,94 +148,6 @@ class PaddleDevice(Device):
         return bool(paddle.device.is_current_stream_capturing())
 
 
-class _Recomputing(NamedTuple):
-    """Like a Recording, for a function of Paddle's own ops. Paddle's `recompute` can be neither nested nor guarded."""
-
-    function: Callable[..., Any]
-    wanted: list[int]
-    name: str = "a recomputed op"
-
-    def forward(self, tensors: Sequence[Any], scalars: object) -> tuple[list[Any], list[Any]]:
-        with paddle.amp.auto_cast(enable=False):
-            return [self.function(*tensors)], list(tensors)
-
-    def backward(self, kept: Sequence[Any], cotangents: Sequence[Any], scalars: object, *, plain: bool) -> list[Any]:
-        if plain:
-            raise OpkilnError(f"{self.name}, such as linear_cross_entropy, {_NO_SECOND_DERIVATIVE}")
-        leaves = [tensor.detach() for tensor in kept]
-        for position in self.wanted:
-            leaves[position].stop_gradient = False
-        with paddle.enable_grad():
-            paddle.autograd.backward(self.forward(leaves, scalars)[0], list(cotangents))
-        return [leaf.grad for leaf in leaves]
-
-
-class _Inlet(paddle.autograd.PyLayer):  # type: ignore[misc]
-    """Hands one input its gradient. A PyLayer with several inputs fails when paddle.grad asks for only some."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Any, collect: Callable[[], Any]) -> Any:
-        ctx.collect = collect
-        return _TOKEN.detach()
-
-    @staticmethod
-    def backward(ctx: Any, token: Any) -> Any:
-        return ctx.collect()
-
-
-class _Passed:
-    """Hides a call's tensors from PyLayer."""
-
-    def __init__(self, recording: Any, tensors: Sequence[Any], scalars: Sequence[Any]) -> None:
-        self.recording, self.tensors, self.scalars = recording, tensors, scalars
-        self.gradients: dict[int, Any] = {}
-        self.context: Callable[[], object]
-
-
-class FusedOp(paddle.autograd.PyLayer):  # type: ignore[misc]
-    @staticmethod
-    def forward(ctx: Any, token: Any, call: _Passed) -> tuple[Any, ...]:
-        results, kept = call.recording.forward(call.tensors, call.scalars)
-        ctx.recording, ctx.scalars, ctx.gradients = call.recording, call.scalars, call.gradients
-        call.context = weakref.ref(ctx)
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*[result for result in results if result.dtype not in _FLOATS])
-        ctx.tracked, ctx.views = [], {}
-        for number, tensor in enumerate(kept):
-            is_result = id(tensor) in map(id, results)
-            if not tensor.stop_gradient or (is_result and tensor.dtype in _FLOATS):
-                ctx.tracked.append(number)
-            if is_result:  # or it and its own node would keep each other alive for ever
-                kept[number] = tensor.detach()
-            elif not tensor.is_contiguous():  # `recompute` forgets the strides of what is saved
-                ctx.views[number] = tensor
-        ctx.versions = [(weakref.ref(tensor), tensor.inplace_version) for tensor in kept]  # PyLayer checks none
-        ctx.save_for_backward(*[tensor for number, tensor in enumerate(kept) if number not in ctx.views])
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> Any:
-        name, kept, create_graph = ctx.recording.name, list(ctx.saved_tensor()), paddle.is_grad_enabled()
-        for number, view in ctx.views.items():
-            kept.insert(number, view)
-        for tensor, (original, version) in zip(kept, ctx.versions, strict=True):
-            if tensor is original() and tensor.inplace_version != version:
-                raise OpkilnError(f"{name}: a tensor that its gradient needs was modified in place. Modify a copy.")
-        if create_graph and any(kept[number].stop_gradient for number in ctx.tracked):
-            raise OpkilnError(f"{name} is recomputed, or its gradient reads its result, so it {_NO_SECOND_DERIVATIVE}")
-        ctx.gradients.update(enumerate(ctx.recording.backward(kept, cotangents, ctx.scalars, plain=create_graph)))
-        return _TOKEN.detach()
-
-
-def _refuse_if_spent(name: str, context: Callable[[], object], cotangent: Any) -> None:
-    """After one backward(), Paddle drops a PyLayer's context, whatever `retain_graph` says, and crashes at the next."""
-    if context() is None:
-        raise OpkilnError(
-            f"{name}: Paddle can run backward() through a custom op only once, even with retain_graph=True. "
-            "Add the losses first, or use paddle.grad(..., retain_graph=True) for all passes but the last."
-        )
-
-
 class PaddleAdapter(Adapter):
     name = "paddle"
     tensor_name = "Paddle tensor"
@@ -259,7 +167,9 @@ class PaddleAdapter(Adapter):
             if -1 in tensor.shape:
                 raise ArgumentError(f"{label} has an axis of unknown length. Give every length in its InputSpec.")
             device, reason = self.device(tensor), "is part of a static graph, which cannot call kernels"
-            return TensorInfo(_dtype_name(tensor.dtype), tuple(tensor.shape), (), device, plain_only=reason, staged=True)
+            return TensorInfo(
+                _dtype_name(tensor.dtype), tuple(tensor.shape), (), device, plain_only=reason, staged=True
+            )
         self.check_memory(tensor, label)
         device, size = _device_of(tensor.place), tensor.element_size()
         return TensorInfo(
@@ -270,6 +180,21 @@ class PaddleAdapter(Adapter):
             not tensor.stop_gradient and paddle.is_grad_enabled(),
             plain_only="is a distributed tensor" if tensor.is_dist() else _private_format(device),
         )
+
+    def fingerprint(self, values: Sequence[Any]) -> Hashable:
+        key: list[Any] = [self.name, paddle.is_grad_enabled()]
+        for value in values:
+            if isinstance(value, paddle.Tensor):
+                if not (value.is_dense() and (value._is_initialized() or 0 in value.shape)):
+                    return None
+                if (place := value._place_str) != "Place(cpu)" and _private_format(self.device(value)):
+                    return None
+                key += (value.dtype, tuple(value.shape), tuple(value.strides), place, value.stop_gradient)
+            elif value is None or isinstance(value, float | int | str | np.number):
+                key.append(type(value))
+            else:
+                return None
+        return tuple(key) if paddle.in_dynamic_mode() else None
 
     def check_memory(self, tensor: Any, label: str) -> None:
         is_dense = tensor.is_dense() or tensor.is_dist()
@@ -295,27 +220,22 @@ class PaddleAdapter(Adapter):
     def to_numpy(self, tensor: Any) -> Any:
         tensor = tensor.detach().cpu()
         with paddle.device.device_guard(_places["cpu"]):
-            return (tensor.astype("float64") if tensor.dtype in _FLOATS else tensor).numpy()
+            return (tensor.astype("float64") if tensor.is_floating_point() else tensor).numpy()
 
     def from_numpy(self, values: Any, dtype: str, device: str) -> Any:
         with paddle.device.device_guard(_places["cpu"]):
             tensor = paddle.to_tensor(np.array(values, order="C")).astype(dtype)
         return tensor._copy_to(_places[device], True)
 
-    def record(self, recording: Any, tensors: Sequence[Any], scalars: Sequence[Any]) -> Any:
-        call = _Passed(recording, tensors, scalars)
-        tokens = [_Inlet.apply(tensors[n], partial(call.gradients.pop, n)) for n in recording.wanted]
-        results = FusedOp.apply(paddle._C_ops.add_n(tokens) if len(tokens) > 1 else tokens[0], call)
-        tracked = next(result for result in results if not result.stop_gradient)
-        tracked.register_hook(partial(_refuse_if_spent, recording.name, call.context))
-        return results
+    def record(self, recording: Recording, tensors: Sequence[Any], scalars: Sequence[Any]) -> Any:
+        return paddle_autograd.record(recording, tensors, scalars)
 
     def recomputed(self, function: Callable[..., Any], *tensors: Any) -> Any:
         infos = [self.describe(tensor, "a tensor") for tensor in tensors]
         wanted = [position for position, info in enumerate(infos) if info.needs_gradient]
         if not wanted or any(info.plain_only or 0 in info.sizes for info in infos):
             return function(*tensors)
-        return self.record(_Recomputing(function, wanted), tensors, ())[0]
+        return paddle_autograd.record(paddle_autograd.Recomputing(function, wanted), tensors, ())[0]
 
     def open_device(self, device: str) -> Device:
         return PaddleDevice(device)
