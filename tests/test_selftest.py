@@ -130,7 +130,7 @@ FAULTS = {
     "input_written": (
         norm,
         r"(if \(p\d_saved0_mode\))",
-        r"*(float *)p0_x = 3; \1",
+        r"*(float *)p0_input = 3; \1",
         "'x' is only read, but its memory was written",
     ),
     "small_error": (norm, r"okl_rsqrt_f32\(", "1.0001f * okl_rsqrt_f32(", "the result differs"),

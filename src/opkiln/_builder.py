@@ -67,7 +67,7 @@ class OpBuilder(Buildable):
         builder = self._deviceless()
         files: dict[str, str] = {}
         for number, op in enumerate(self.op._ops):
-            prefix = f"{op.__name__}/" if number else ""
+            prefix = f"op{number}/" if number else ""
             source = _lowered(op._definition, op._definition.standard_variants)
             files |= {prefix + name: text for name, text in builder._render(source).items()}
         return files

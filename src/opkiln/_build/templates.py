@@ -1,7 +1,6 @@
 """Reads and renders the files of opkiln.templates."""
 
 import os
-from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -57,14 +56,6 @@ def jinja_environment() -> "jinja2.Environment":
 
 def render(name: str, **context: Any) -> str:
     return jinja_environment().get_template(name).render(**context)
-
-
-def shared_evenly(routines: Sequence[str], count: int) -> list[list[str]]:
-    """The routines, in at most `count` shares of about one size, which can compile side by side."""
-    shares: list[list[str]] = [[] for _ in range(min(count, len(routines)))]
-    for routine in sorted(routines, key=len, reverse=True):
-        min(shares, key=lambda share: sum(map(len, share))).append(routine)
-    return [sorted(share, key=routines.index) for share in shares]
 
 
 @cache

@@ -135,7 +135,7 @@ def _variant_of(definition: Definition, structure: Structure, dtypes: Sequence[s
     mixed = program.updates or any(form.paired for form in program.forms)
     data = "bfloat16" if mixed else "float32"
     data = data if not dtypes or data in dtypes else dtypes[0]
-    weights = list(definition._default_weights() if definition.weights is None else definition.weights)
+    weights = list(definition.weights)
     weights += [each.name for each in signature.parameters if each.optional and each.mutable]
     integers = {each.name: "int32" for each in signature.parameters if each.role == "tensor" and each.kind == "int"}
     choices: dict[str, Any] = integers | dict((definition.standard or [{}])[0])
