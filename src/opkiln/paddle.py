@@ -14,6 +14,10 @@ from opkiln.kernels.updates import adam_step
 __all__ = ["AdamW"]
 
 
+def _number(value: Any) -> float:
+    return float(value.item() if isinstance(value, paddle.Tensor) else value)
+
+
 class AdamW(paddle.optimizer.AdamW):  # type: ignore[misc]
     """paddle.optimizer.AdamW, with the same arguments and state. One kernel launch updates a whole parameter group."""
 
@@ -35,7 +39,7 @@ class AdamW(paddle.optimizer.AdamW):  # type: ignore[misc]
         param, grad = self._update_param_group(param_and_grad) if isinstance(param_and_grad, dict) else param_and_grad
         if paddle.in_dynamic_mode() and grad.is_selected_rows():  # on which Paddle's own kernel corrupts memory
             raise ArgumentError(f"AdamW: {param.name} has a sparse gradient. Make its Embedding with sparse=False.")
-        if self._is_fusable(param):  # clipping gives a gradient with no axes one
+        if self._is_fusable(param):  # clipping adds an axis to a gradient that has none
             return self._waiting.append((param, grad if param.ndim else grad.reshape([])))
         if self._lr_ratio is not None and paddle.get_device() == "cpu":
             raise NotImplementedError(f"{param.name} needs Paddle's own kernel, which has no 'lr_ratio' on the CPU.")
@@ -53,7 +57,7 @@ class AdamW(paddle.optimizer.AdamW):  # type: ignore[misc]
         if not self._waiting:
             return
         rate = self.get_lr()
-        betas = [float(np.float32(beta)) for beta in (self._beta1, self._beta2)]  # rounded, as their powers are
+        betas = [float(np.float32(_number(beta))) for beta in (self._beta1, self._beta2)]  # rounded, like their powers
         calls: dict[bool, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
         powers = []
         for param, grad in self._waiting:
@@ -78,15 +82,15 @@ class AdamW(paddle.optimizer.AdamW):  # type: ignore[misc]
         powers = [state(self._beta1_pow_acc_str), state(self._beta2_pow_acc_str)]
         second = math.sqrt(1 - powers[1].item())
         correction = second / (1 - powers[0].item())
-        rate *= float((getattr(param, "optimize_attr", None) or {}).get("learning_rate", 1))
+        rate *= _number((getattr(param, "optimize_attr", None) or {}).get("learning_rate", 1))
         rate *= 1 if self._lr_ratio is None else self._lr_ratio(param)
         decays = self._apply_decay_param_fun is None or self._apply_decay_param_fun(param.name)
         item = {
             "exp_avg": state(self._moment1_acc_str),
             "exp_avg_sq": state(self._moment2_acc_str),
             "lr": rate * correction,
-            "eps": float(self._epsilon) * second,
-            "weight_decay": float(self._weight_decay) / correction if decays else 0.0,
+            "eps": _number(self._epsilon) * second,
+            "weight_decay": _number(self._weight_decay) / correction if decays else 0.0,
         }
         if self._amsgrad:
             item["max_exp_avg_sq"] = state(self._moment2_acc_max_str)

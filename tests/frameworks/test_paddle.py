@@ -275,15 +275,6 @@ def test_a_graph_that_is_never_run_is_freed():
     assert [each() for each in alive] == [None, None]
 
 
-@pytest.mark.parametrize("level", ["O1", "O2"])
-def test_auto_cast_leaves_dtypes_as_they_are(level):
-    def under_auto_cast(x, weight):
-        with paddle.amp.auto_cast(level=level, dtype="bfloat16"):
-            return ops.rms_norm(x, weight)
-
-    assert_agree(under_auto_cast, rms_norm, [normal(4, 38, dtype="bfloat16"), normal(38)])
-
-
 @opkiln.op(standard=[{"x": kl.float32}])
 def double(x: kl.InOut) -> None:
     x[...] = 2 * x

@@ -31,7 +31,7 @@ def test_kernels_run_on_a_custom_npu(tmp_path):
     environment |= {"STAND_IN_CANN": str(cann), "SHARED_KERNELS": str(tmp_path / "cache")}
     command = [sys.executable, "-m", "pytest", "-q", NPU / "on_device.py", "--basetemp", tmp_path / "inner"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0 and "4 passed" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "6 passed" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.fixture

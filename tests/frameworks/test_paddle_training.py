@@ -73,6 +73,7 @@ OPTIONS = {
     "amsgrad": lambda params: {"amsgrad": True, "beta2": 0.5},
     "clipped": lambda params: {"grad_clip": paddle.nn.ClipGradByGlobalNorm(0.5), "epsilon": 0.1},
     "some decay": lambda params: {"weight_decay": 0.5, "apply_decay_param_fun": lambda name: name != "p1"},
+    "tensors": lambda params: {"beta1": paddle.to_tensor([0.9]), "beta2": paddle.to_tensor([0.999])},
     "groups": groups,
 }
 

@@ -79,12 +79,24 @@ def test_a_device_that_is_not_the_current_one():
         ops.swiglu(inputs[0], pair("npu:0")[1])
 
 
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_auto_cast_leaves_an_ops_dtypes_alone(level):
+    """On the CPU, auto_cast does nothing at all."""
+    inputs = pair("npu:0")
+    with paddle.amp.auto_cast(level=level, custom_white_list=["concat"]), launching(1):
+        assert paddle.concat(inputs).dtype == paddle.float16
+        result = ops.swiglu(*inputs)
+    result.sum().backward()
+    assert_swiglu_is_right(inputs, result)
+
+
 def test_private_formats_fall_back(allow_fallback):
     inputs = pair("npu:0")
     paddle.set_flags({"FLAGS_npu_storage_format": True})
     try:
         with launching(0), pytest.warns(opkiln.FallbackWarning, match="'gate' may be in a private format"):
-            result = ops.swiglu(*inputs)
+            with paddle.amp.auto_cast(level="O2"):
+                result = ops.swiglu(*inputs)
             result.sum().backward()
     finally:
         paddle.set_flags({"FLAGS_npu_storage_format": False})
@@ -102,7 +114,7 @@ def test_adamw_under_a_grad_scaler():
         param = paddle.create_parameter([5, 38], "float32")
         param.set_value(pair("npu:0")[0])
         optimizer = optimizer_class(0.1, epsilon=0.5, parameters=[param])
-        scaler, history = paddle.amp.GradScaler(init_loss_scaling=8.0), []
+        scaler, history = paddle.amp.GradScaler(init_loss_scaling=8.0, decr_every_n_nan_or_inf=2), []
         for factor in (1.0, float("inf"), 0.5, 2.0):
             with paddle.amp.auto_cast():  # without which the scaler turns itself off
                 scale = scaler.scale(paddle.ones([1])).item()
