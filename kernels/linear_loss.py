@@ -63,7 +63,8 @@ def _with_any_framework(
     shared = (weight,) if bias is None else (weight, bias)
     chunks = [slice(first, first + rows) for first in range(0, max(hidden.shape[0], 1), rows)]
     ops = adapter.plain_ops(adapter.device(hidden))
-    loss = ops.concatenate([adapter.recomputed(losses, hidden[each], target[each], *shared) for each in chunks])
+    parts = [adapter.recomputed(losses, ops.rows(hidden, each), target[each], *shared) for each in chunks]
+    loss = ops.concatenate(parts)
     if reduction == "none":
         return loss
     dtype = dtype_name(loss.dtype)

@@ -12,6 +12,7 @@ import numpy as np
 from mindspore import _c_expression, mint, ops
 from mindspore.graph.api import _pynative_executor
 from mindspore.graph.jit_context import jit_context
+from mindspore.ops.operations import array_ops
 
 from opkiln import ArgumentError, OpNotImplementedError
 from opkiln._adapters import mindspore_graph as graph
@@ -22,26 +23,25 @@ _BACKENDS = {"Ascend": "npu", "GPU": "cuda"}
 _TARGETS = {backend: target for target, backend in _BACKENDS.items()}
 
 
-def _maximum(left: Any, right: Any) -> Any:  # MindSpore's own drops a NaN on the left
-    return ops.select(ops.not_equal(left, left), left, ops.maximum(left, right))
-
-
-def _minimum(left: Any, right: Any) -> Any:
-    return ops.select(ops.not_equal(left, left), left, ops.minimum(left, right))
-
-
-_FUNCTIONS = {
-    "quotient": ops.floor_div,
-    "and": ops.bitwise_and,
-    "or": ops.bitwise_or,
-    "xor": ops.bitwise_xor,
-    "not": ops.logical_not,
-    "shift_left": ops.bitwise_left_shift,
-    "shift_right": ops.bitwise_right_shift,
-    "maximum": _maximum,
-    "minimum": _minimum,
+# Primitives, because the compiler fails on a function with branches that both passes of a cell call.
+_PRIMITIVES = {
+    "div": ops.RealDiv,
+    "quotient": ops.FloorDiv,
+    "lt": ops.Less,
+    "le": ops.LessEqual,
+    "eq": ops.Equal,
+    "ne": ops.NotEqual,
+    "and": ops.BitwiseAnd,
+    "or": ops.BitwiseOr,
+    "xor": ops.BitwiseXor,
+    "not": ops.LogicalNot,
+    "shift_left": array_ops.LeftShift,
+    "shift_right": array_ops.RightShift,
+    "where": ops.Select,
+    "stop_gradient": lambda: ops.stop_gradient,
 }
-_ON_BOOLS = {"and": ops.logical_and, "or": ops.logical_or, "xor": ops.not_equal}
+_ON_BOOLS = {"and": ops.LogicalAnd, "or": ops.LogicalOr, "xor": ops.NotEqual}
+_REDUCERS = {"sum": ops.ReduceSum, "amax": ops.ReduceMax, "amin": ops.ReduceMin}
 
 
 class MindSporeOps(PlainOps):
@@ -56,11 +56,15 @@ class MindSporeOps(PlainOps):
         return value if value.dtype == kind else call(ops.cast, value, kind, shape=value.shape, dtype=kind)
 
     def apply(self, op: str, *values: Any) -> Any:
-        function = (values[0].dtype == ms.bool and _ON_BOOLS.get(op)) or _FUNCTIONS.get(op) or getattr(ops, op)
+        is_bool = values[0].dtype == ms.bool
+        primitive = (is_bool and _ON_BOOLS.get(op)) or _PRIMITIVES.get(op) or getattr(ops, op.capitalize())
         if op in ("where", "maximum", "minimum"):
             sizes = np.broadcast_shapes(*(value.shape for value in values))
             values = tuple(self.broadcast(value, sizes) for value in values)
-        return elementwise(function, *values, dtype=ms.bool if op in ("lt", "le", "eq", "ne") else None)
+        result = elementwise(primitive(), *values, dtype=ms.bool if op in ("lt", "le", "eq", "ne") else None)
+        if op in ("maximum", "minimum"):  # MindSpore drops a NaN on the left
+            return self.apply("where", self.apply("ne", values[0], values[0]), values[0], result)
+        return result
 
     operate = apply
 
@@ -68,25 +72,28 @@ class MindSporeOps(PlainOps):
         sizes = tuple(1 if axis in axes or axis - value.ndim in axes else n for axis, n in enumerate(value.shape))
         if 0 in value.shape:  # MindSpore's reductions leave the result of nothing unset
             return self.broadcast(self.scalar(identity, _facts(value.dtype)[0]), sizes)
-        return call(getattr(ops, op), value, axes, True, shape=sizes, dtype=value.dtype)
+        return call(_REDUCERS[op](keep_dims=True), value, axes, shape=sizes, dtype=value.dtype)
 
     def broadcast(self, value: Any, sizes: tuple[int, ...]) -> Any:
-        return value if value.shape == sizes else call(ops.broadcast_to, value, sizes, shape=sizes, dtype=value.dtype)
+        return value if value.shape == sizes else call(ops.BroadcastTo(sizes), value, shape=sizes, dtype=value.dtype)
 
     def concatenate(self, values: Sequence[Any]) -> Any:
         sizes = (*values[0].shape[:-1], sum(value.shape[-1] for value in values))
-        return call(ops.cat, tuple(values), -1, shape=sizes, dtype=values[0].dtype)
+        return call(ops.Concat(-1), tuple(values), shape=sizes, dtype=values[0].dtype)
+
+    def rows(self, x: Any, chunk: slice) -> Any:
+        dtype, inner = _dtype_and_usable(x)
+        return self.astype(self.astype(x, inner)[chunk], dtype)
 
     def linear(self, x: Any, weight: Any, bias: Any) -> Any:
-        dtype = _facts(x.dtype)[0]
-        inner = "float32" if dtype.endswith("16") and ms.get_current_device().device_target == "CPU" else dtype
+        dtype, inner = _dtype_and_usable(x)
         operands = [self.astype(each, inner) for each in (x, weight, bias) if each is not None]
         return self.astype(
             call(ops.dense, *operands, shape=(x.shape[0], weight.shape[0]), dtype=ms_dtype(inner)), dtype
         )
 
     def fresh(self, value: Any, dtype: str) -> Any:
-        return self.astype(elementwise(ops.deepcopy, value), dtype)
+        return self.astype(elementwise(ops.Identity(), value), dtype)
 
     def is_visibly_false(self, condition: Any) -> bool:
         return not _is_staged(condition) and condition.device == "CPU" and not condition.asnumpy().all()
@@ -144,6 +151,12 @@ def _facts(dtype: Any) -> tuple[str, int]:
 @cache
 def _numpy_dtype(name: str) -> Any:
     return ms.Tensor(0, ms_dtype(name)).asnumpy().dtype if name == "bfloat16" else np.dtype(name)
+
+
+def _dtype_and_usable(tensor: Any) -> tuple[str, str]:
+    """On the CPU, MindSpore lacks some matrix products and gradients of slices in 16 bits."""
+    dtype = _facts(tensor.dtype)[0]
+    return dtype, "float32" if dtype.endswith("16") and ms.get_current_device().device_target == "CPU" else dtype
 
 
 def _is_staged(tensor: Any) -> bool:

@@ -28,8 +28,8 @@ def ms_dtype(name: str) -> Any:
     return getattr(ms, name)
 
 
-def _binary(function: Callable[[Any, Any], Any], dtype: Any = None) -> Callable[..., Any]:
-    return lambda left, right: elementwise(function, left, right, dtype=dtype)
+def _binary(primitive: Any, dtype: Any = None) -> Callable[..., Any]:
+    return lambda left, right: elementwise(primitive(), left, right, dtype=dtype)
 
 
 class Traced:
@@ -40,9 +40,9 @@ class Traced:
     def __init__(self, expression: str, shape: Sequence[int], dtype: Any) -> None:
         self.expression, self.shape, self.ndim, self.dtype = expression, tuple(shape), len(shape), dtype
 
-    __truediv__, __and__ = _binary(ops.div), _binary(ops.logical_and)
-    __lt__, __le__, __ne__ = _binary(ops.less, ms.bool), _binary(ops.le, ms.bool), _binary(ops.ne, ms.bool)
-    __gt__, __ge__ = _binary(ops.greater, ms.bool), _binary(ops.ge, ms.bool)
+    __truediv__, __and__ = _binary(ops.RealDiv), _binary(ops.LogicalAnd)
+    __lt__, __le__, __ne__ = _binary(ops.Less, ms.bool), _binary(ops.LessEqual, ms.bool), _binary(ops.NotEqual, ms.bool)
+    __gt__, __ge__ = _binary(ops.Greater, ms.bool), _binary(ops.GreaterEqual, ms.bool)
 
     def __getitem__(self, index: Any) -> Any:
         return call(operator.getitem, self, index, shape=np.broadcast_to(0, self.shape)[index].shape, dtype=self.dtype)
@@ -126,7 +126,8 @@ def _items(name: str, like: Sequence[Any]) -> list[Any]:
 def staged(stage: Stage, entry_point: str) -> Sequence[Any]:
     shapes, dtypes = zip(*((shape, ms_dtype(dtype)) for shape, dtype in stage.outputs), strict=True)
     is_single = len(shapes) == 1
-    declared = (shapes[0], dtypes[0]) if is_single else (shapes, dtypes)
+    types = tuple(map(ms.dtype.TensorType, dtypes))  # with a bare dtype, no axes would mean a number, with no gradient
+    declared = (shapes[0], types[0]) if is_single else (shapes, types)
     custom = ops.Custom(entry_point, *declared, func_type="aot")
     custom.add_prim_attr("opkiln", f"{stage.name} {stage.outputs}")  # primitives with equal attributes count as one
     operands = ms.Tensor(stage.ticket), *stage.operands
@@ -158,7 +159,7 @@ def recorded(recording: Recording, tensors: Sequence[Any], scalars: Sequence[Any
         gradients = recording.backward(saved, _items("cotangents", results), scalars)
         gradients += [None] * (len(inputs) - len(gradients))
         pairs = zip(inputs, gradients, strict=True)
-        return tuple(elementwise(ops.zeros_like, each) if gradient is None else gradient for each, gradient in pairs)
+        return tuple(elementwise(ops.ZerosLike(), each) if gradient is None else gradient for each, gradient in pairs)
 
     names = ", ".join(each.expression for each in inputs)
     passes = {

@@ -75,6 +75,10 @@ class PlainOps(ABC):
     def assign(self, tensor: Any, value: Any) -> None:
         tensor[...] = value
 
+    def rows(self, x: Any, chunk: slice) -> Any:
+        """For linear_cross_entropy."""
+        return x[chunk]
+
     def linear(self, x: Any, weight: Any, bias: Any) -> Any:
         """For linear_cross_entropy. `bias` may be None."""
         return x @ weight.T if bias is None else x @ weight.T + bias
