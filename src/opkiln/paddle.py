@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import paddle
 
-from opkiln import ArgumentError
+from opkiln import ArgumentError, ops
 from opkiln.adapter import adapter_for
-from opkiln.kernels.updates import adam_step
 
 __all__ = ["AdamW"]
 
@@ -59,7 +58,7 @@ class AdamW(paddle.optimizer.AdamW):  # type: ignore[misc]
         rate = self.get_lr()
         betas = [float(np.float32(_number(beta))) for beta in (self._beta1, self._beta2)]  # rounded, like their powers
         calls: dict[bool, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
-        powers = []
+        powers: list[tuple[Any, float]] = []
         for param, grad in self._waiting:
             item, power_pair = self._item(param, rate)
             powers += zip(power_pair, betas, strict=True)
@@ -67,7 +66,7 @@ class AdamW(paddle.optimizer.AdamW):  # type: ignore[misc]
                 calls["master" in item][name].append(value)
         with paddle.no_grad():
             for lists in calls.values():
-                adam_step(**lists, step=math.inf, beta1=betas[0], beta2=betas[1])
+                ops.adam_step(**lists, step=math.inf, beta1=betas[0], beta2=betas[1])
             for power, beta in powers:
                 paddle._C_ops.scale_(power, beta, 0.0, True)
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -122,9 +123,8 @@ class PaddleDevice(Device):
         elif self._kind == "npu":
             chip = _ascend_chip()
         elif self._kind == "sdaa":
-            from opkiln.builders.sdaa import SDAAOpBuilder
-
-            chip, self.cores = SDAAOpBuilder.device_target(0), SDAAOpBuilder.core_count(0)
+            backend = import_module("opkiln.builders.sdaa").SDAAOpBuilder  # all its devices are alike
+            chip, self.cores = backend.device_target(0), backend.core_count(0)
         else:  # mlu too, whose "stream" is a private structure of its plug-in
             raise OpNotImplementedError(f"Paddle offers no stream to launch a kernel on for {device}.")
         if not chip:
