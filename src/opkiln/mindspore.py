@@ -9,7 +9,7 @@ from mindspore.graph.jit_context import jit_context
 
 import opkiln
 from opkiln import lang as kl
-from opkiln.kernels.updates import adam_step
+from opkiln.ops import adam_step
 
 __all__ = ["AdamW"]
 

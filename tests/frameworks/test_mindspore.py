@@ -137,6 +137,17 @@ def test_float32_weights_beside_16_bit_data():
     same(actual[2:], expected[2:])
 
 
+@pytest.mark.parametrize("jit", [False, True])
+def test_tensors_with_no_axes_or_no_elements(jit):
+    tensors = [tensor(0.5), tensor(-2.0)]
+    same(both_passes(opkiln.ops.swiglu, tensors, jit), both_passes(OWN["swiglu"], tensors))
+
+    def run(x, weight):
+        return rms_norm(x, weight)
+
+    assert (ms.jit(run) if jit else run)(ops.zeros((0, 8)), normal(8)).shape == (0, 8)
+
+
 def test_quantisation():
     def round_trip(x):
         q, scale, offset = quantize(x, group_size=8)
@@ -162,7 +173,6 @@ def test_views_parameters_and_tensors_with_no_data_yet():
         same([ms.jit(compiled)(view, weight)], expected[:1])
     for ones in (initializer("ones", (8,)), ms.Parameter(initializer("ones", (8,))), ms.from_numpy(np.ones(8, "f"))):
         same([rms_norm(x, ones)], [own_rms_norm(x, 1)])
-    assert rms_norm(x[:0], weight).shape == (0, 8)
 
 
 def test_queued_ops_finish_first_and_threads_agree():
