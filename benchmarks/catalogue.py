@@ -12,7 +12,7 @@ from tabulate import tabulate
 
 from opkiln import _bench, ops
 from opkiln._bench.cases import cases
-from opkiln._bench.timing import race
+from opkiln._timing import race
 
 COLOURS = {"opkiln": "#d95f02", "compiled": "#1b9e77", "eager": "#7570b3"}
 LABELS = {"opkiln": "opkiln", "compiled": "torch.compile", "eager": "eager torch"}

@@ -92,7 +92,7 @@ def time_steps(names: list[str]) -> None:
     import torch
 
     import opkiln.deepspeed
-    from opkiln._bench.timing import race
+    from opkiln._timing import race
 
     kinds = {
         "CPUAdam": deepspeed.ops.adam.DeepSpeedCPUAdam,

@@ -1,9 +1,7 @@
 """Times rms_norm and swiglu, forward plus backward, against JAX's own forms: eagerly, and both under jit."""
 
-import runpy
 from collections.abc import Callable
 from functools import partial
-from importlib.resources import files
 from typing import Any
 
 import jax
@@ -12,8 +10,7 @@ import numpy as np
 from tabulate import tabulate
 
 from opkiln import ops
-
-race = runpy.run_path(str(files("opkiln") / "_bench" / "timing.py"))["race"]  # its package imports torch
+from opkiln._timing import race
 
 ROWS, WIDTH = 512, 2048
 TOLERANCES = {"float32": 1e-5, "bfloat16": 2**-7, "float16": 2**-10}  # of the largest value

@@ -1,19 +1,16 @@
 """opkiln against MindSpore's own eager ops and AdamW, on the CPU. Run it in the environment of ci/frameworks."""
 
 import os
-import runpy
 from functools import partial
-from importlib.resources import files
 
 import mindspore as ms
 import numpy as np
 from mindspore import ops
 from mindspore.experimental import optim
 
+from opkiln._timing import race
 from opkiln.mindspore import AdamW
 from opkiln.ops import rms_norm, swiglu
-
-race = runpy.run_path(str(files("opkiln") / "_bench" / "timing.py"))["race"]  # its package imports torch
 
 SHAPE = (512, 2048)
 TOLERANCES = {ms.float32: 1e-4, ms.float16: 1e-2, ms.bfloat16: 3e-2}  # of the largest value

@@ -1,8 +1,6 @@
 """Times ops, forward and backward, and AdamW's step against Paddle's own eager forms on the CPU."""
 
-import runpy
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import paddle
@@ -11,9 +9,7 @@ from tabulate import tabulate
 
 import opkiln.paddle
 from opkiln import ops
-
-# Importing its package would import torch.
-race = runpy.run_path(str(Path(opkiln.__file__).parent / "_bench/timing.py"))["race"]
+from opkiln._timing import race
 
 SHAPE, EPS = (512, 2048), 1e-6
 TOLERANCES = {"float32": 1e-5, "float16": 2.0**-10, "bfloat16": 2.0**-7}  # of the largest value

@@ -12,7 +12,7 @@ from deepspeed.ops.lion import DeepSpeedCPULion
 from tabulate import tabulate
 
 from opkiln import optim
-from opkiln._bench.timing import race
+from opkiln._timing import race
 
 SIZES = {"1 x 32M": (1, 32 << 20), "1000 x 4096": (1000, 4096)}
 SETTINGS = {"lr": 1e-3, "weight_decay": 0.01}

@@ -60,7 +60,7 @@ static int fits(const torch_setup *torch, const tensor_view *view, const char *s
 
 /* Writes each tensor's address, and returns one digest of all their dtypes, sizes and strides.
  * It returns 0 unless all are plain CPU tensors that lie within their storages. */
-OKL_EXPORT uint64_t okl_scan(const torch_setup *torch, void *list, intptr_t count, uintptr_t *addresses) {
+OKL_EXPORT uint64_t okl_scan_torch(const torch_setup *torch, void *list, intptr_t count, uintptr_t *addresses) {
     uint64_t digest = count;
     for (intptr_t first = 0; first < count; first += GROUP) {
         char *objects[GROUP], *storages[GROUP];

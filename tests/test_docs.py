@@ -1,9 +1,12 @@
+import ast
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from opkiln import _settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CONTRIBUTING.md"]
@@ -29,3 +32,20 @@ def test_a_pages_samples_run_in_order(page, tmp_path):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_setting_is_on_its_page():
+    assert [name for name in _settings.KNOWN if f"`{name}" not in (ROOT / "docs/settings.md").read_text()] == []
+
+
+def test_troubleshooting_quotes_real_messages():
+    files = [file for folder in ("src", "builders", "kernels") for file in (ROOT / folder).rglob("*.py")]
+    constants = (
+        node for file in files for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Constant)
+    )
+    messages = "\n".join(
+        [*(str(node.value) for node in constants), *map(Path.read_text, ROOT.glob("templates/shims/*"))]
+    )
+    quoted = re.findall(r'^\| "(.+?)" \|', (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    assert len(quoted) > 20
+    assert [each for each in quoted if each not in messages] == []

@@ -44,9 +44,9 @@ def run(tmp_path_factory):
 
 
 def test_adapters_need_only_public_names():
-    own = [ROOT / f"src/opkiln/_adapters/{name}.py" for name in ("jax", "paddle")]
+    own = [file for name in ("jax", "mindspore", "paddle") for file in ROOT.glob(f"src/opkiln/_adapters/{name}*.py")]
     for file in (EXAMPLE / "opkiln_minigrad.py", *own):
-        assert re.findall(r"^\s*(?:from|import) opkiln\._\S*", file.read_text(), re.M) == [], file
+        assert re.findall(r"^\s*(?:from|import) opkiln\._(?!adapters\b)\S*", file.read_text(), re.M) == [], file
 
 
 def test_the_guide_names_all_that_is_public():

@@ -412,6 +412,17 @@ def test_linear_cross_entropy_with_tied_weights_and_byte_labels(allow_fallback):
         torch.func.grad(ops.cross_entropy)(torch.randn(2, 4), torch.tensor([1, 9]))
 
 
+def test_a_loaded_op_compiles_whole_and_keeps_its_builder(allow_fallback):
+    loaded = opkiln.get_builder("swiglu").load()
+    compiled = torch.compile(lambda x: loaded(x, x), fullgraph=True, backend="aot_eager")
+    x = leaf(3, 5)
+    expected = torch.nn.functional.silu(x) * x
+    torch.testing.assert_close(compiled(x), expected)
+    torch.testing.assert_close(torch.autograd.grad(compiled(x).sum(), x), torch.autograd.grad(expected.sum(), x))
+    with pytest.raises(opkiln.FallbackError, match="a loaded op never falls back"):
+        compiled(x.detach().double())
+
+
 def test_a_loaded_op_follows_a_gradient_that_is_added_later():
     @opkiln.op(weights=[])
     def rounded(x: kl.Tensor):

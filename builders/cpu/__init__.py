@@ -112,7 +112,7 @@ def _support_recipe(target: str, rank: Callable[[str], int | None]) -> Recipe:
         return _plan(target, _files("abi.h", "vector/pool.c", "scan.c"), "-pthread", {})
 
     op_key = key_of("support", target, ABI_VERSION)
-    wanted = Wanted("the support library", [("1", "okl_pool_parallel"), ("1", "okl_scan")], rank)
+    wanted = Wanted("the support library", [("1", "okl_pool_parallel")], rank)
     return Recipe("the support library", "cpu", target, op_key, lambda: _build_key(target), plan, True, wanted)
 
 
@@ -122,7 +122,8 @@ _support: list[Library] = []  # one serves the process
 
 def _support_function(name: str) -> int | None:
     """Without the support library, calls are slower, and off torch's threads they use only their own."""
-    return ctypes.cast(getattr(_support[0].handle, name), ctypes.c_void_p).value if _support else None
+    function = getattr(_support[0].handle, name, None) if _support else None  # an older library may lack it
+    return ctypes.cast(function, ctypes.c_void_p).value if function else None
 
 
 class CPUOpBuilder(OpBuilder):

@@ -64,7 +64,7 @@ class CPULauncher(Launcher):
         self._under_torch = framework == "torch"
         self._thread_count = sys.modules["torch"].get_num_threads if self._under_torch else thread_count
         self._support = support
-        self.okl_scan = support("okl_scan")
+        self.okl_scan = support("okl_scan_torch")
         self._forget_threads()
         os.register_at_fork(after_in_child=self._forget_threads)
 

@@ -68,12 +68,32 @@ class _Callable:
 
 
 class _Loaded(_Callable):
-    def __init__(self, op: OpLike, through_builder: Interceptor) -> None:
+    """Each op inside it goes to a twin, whose every call takes the builder's kernel."""
+
+    def __init__(self, op: OpLike, builder: OpBuilder) -> None:
         functools.update_wrapper(self, op, updated=())
-        self._op, self._through_builder = op, through_builder
+        self._op, self._builder = op, builder
+        self._twins: dict[Definition, Op] = {}  # an op's definition changes when it gets a gradient
+        self._only = self._twin(op) if isinstance(op, Op) else None
+
+    def _twin(self, op: Op) -> Op:
+        if op._definition not in self._twins:
+            twin = self._twins[op._definition] = object.__new__(Op)
+            vars(twin).update(vars(op), _replacements={}, _loaded_by=repr((self._builder, self._builder.emulated)))
+            twin._define(op._definition)
+            twin._libraries, twin._dispatcher = op._libraries, Dispatcher(op, self._builder, checks_first_use=True)
+        return self._twins[op._definition]
+
+    def _through_builder(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._twin(op)(*args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return intercepted(self._through_builder, self._op, *args, **kwargs)
+        torch, call = sys.modules.get("torch"), intercepted
+        if torch is not None and torch.compiler.is_dynamo_compiling():
+            if self._only is not None and self._only._definition is self._op._ops[0]._definition:
+                return self._only(*args, **kwargs)
+            call = torch.compiler.disable(intercepted)  # traced, a composite's ops would know nothing of the builder
+        return call(self._through_builder, self._op, *args, **kwargs)
 
 
 class OpLike(_Callable, ABC):
@@ -96,14 +116,7 @@ class OpLike(_Callable, ABC):
         """Which route this call takes, and why. It builds no kernel and assigns nothing."""
 
     def _pinned(self, builder: OpBuilder) -> Callable[..., Any]:
-        dispatchers: dict[Definition, Dispatcher] = {}  # an op's definition changes when it gets a gradient
-
-        def through_builder(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if op._definition not in dispatchers:
-                dispatchers[op._definition] = Dispatcher(op, builder, checks_first_use=True)
-            return dispatchers[op._definition].call(args, kwargs)
-
-        return _Loaded(self, through_builder)
+        return _Loaded(self, builder)
 
     def __repr__(self) -> str:
         return f"<opkiln op {self.__name__}>"
@@ -119,6 +132,8 @@ class OpLike(_Callable, ABC):
 
 class Op(OpLike):
     """A fused op. Make one with `@opkiln.op`."""
+
+    _loaded_by = ""  # the builder, for the twin of a loaded op
 
     def __init__(
         self,

@@ -14,6 +14,7 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 from paddle.distributed.fleet.utils import recompute
+from paddle.incubate.nn.functional import swiglu
 
 import opkiln
 from framework_cases import CASES, FLOATS, assert_matches, rounded
@@ -81,7 +82,7 @@ OWN = {
     "rms_norm": rms_norm,
     "add_rms_norm": lambda x, residual, weight, eps: (rms_norm(x + residual, weight, eps), x + residual),
     "layer_norm": lambda x, weight, bias, eps: F.layer_norm(x, x.shape[-1:], weight, bias, eps),
-    "swiglu": F.swiglu,
+    "swiglu": swiglu,
     "geglu": lambda gate, up, approximate: F.gelu(gate) * up,
     "bias_gelu": lambda x, bias, approximate: F.gelu(x + bias),
     "softmax": F.softmax,
@@ -180,7 +181,7 @@ def test_lists_with_and_without_gradients():
         untracked = ops.swiglu(gates, ups)
     for gate, up, tracked, result in zip(gates, ups, ops.swiglu(gates, ups), untracked, strict=True):
         assert result.stop_gradient and (tracked == result).all()
-        expected = F.swiglu(gate, up)
+        expected = swiglu(gate, up)
         assert_matches(values(result), values(expected), "float32")
         assert_matches(*(values(paddle.grad(each, gate)[0]) for each in (tracked, expected)), "float32")
 
@@ -372,8 +373,8 @@ def test_a_distributed_tensor_falls_back(allow_fallback):
         result = ops.swiglu(x, x)
     assert result.is_dist()
     result.sum().backward()
-    F.swiglu(same, same).sum().backward()
-    assert_matches(result.numpy(), values(F.swiglu(same, same)), "float32")
+    swiglu(same, same).sum().backward()
+    assert_matches(result.numpy(), values(swiglu(same, same)), "float32")
     assert_matches(x.grad.numpy(), values(same.grad), "float32")
 
 

@@ -72,6 +72,15 @@ def expected(x, weight, eps=1e-6):
     return torch.nn.functional.rms_norm(x, x.shape[-1:], eps=eps) * weight
 
 
+def test_it_never_sees_a_misaligned_array():
+    seen = []
+    norm.kernel("cpu")(lambda x, out: seen.append(x.flags.aligned) or out.fill(0))
+    misaligned = np.zeros(13, np.uint8)[1:].view(np.float32)
+    assert not misaligned.flags.aligned
+    norm(misaligned, np.ones(3, np.float32))
+    assert seen == [True]
+
+
 def test_calls_take_it_whatever_the_layout_until_it_is_removed(calls):
     x, weight = torch.randn(9, 5).T, torch.randn(18)[::2]
     for _ in range(3):

@@ -163,13 +163,6 @@ class Adapter(ABC):
         expected = self.fingerprint(tensors)
         return lambda others: self._addresses(others) if expected and self.fingerprint(others) == expected else None
 
-    def _guards(self, tensors: dict[str, Any], constant: Callable[[object], str]) -> list[str] | None:
-        """Python conditions that tensors of these names are like these, and need no gradient.
-
-        `constant` gives a value a name to use in them. With None, calls take no shortcut.
-        """
-        return None
-
     def _view(self, flat: Any, sizes: Sequence[int], strides: Sequence[int], offset: int) -> Any:
         """A view of a contiguous tensor with one axis, for self-tests. `strides` and `offset` count elements."""
         raise NotImplementedError

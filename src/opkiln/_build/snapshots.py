@@ -1,5 +1,6 @@
 """Loads a copy of a library's verified bytes. A process dies of SIGBUS if a file that it has mapped is truncated."""
 
+import atexit
 import contextlib
 import ctypes
 import hashlib
@@ -15,6 +16,7 @@ from opkiln._errors import CannotBuildError
 _MOST_IN_MEMORY = 128  # each holds a file descriptor for good
 
 _paths: dict[str, Path] = {}  # by digest. The loader knows a library by its path, even once no file is there
+_lasting: dict[str, Path] = {}
 _locks: dict[int, threading.RLock] = {}  # by process, as a forked child may inherit one that is held
 
 
@@ -64,3 +66,16 @@ def load(entry: Entry, mode: int = ctypes.DEFAULT_MODE) -> ctypes.CDLL:
         if digest not in _paths:
             _paths[digest] = _load(entry, mode)
     return ctypes.CDLL(str(_paths[digest]), mode)
+
+
+def lasting_copy(entry: Entry) -> Path:
+    """For a framework that opens a library by its path, at any later time. Pruning spares it until this process ends."""
+    digest = entry.manifest["library_digest"]
+    with _locks.setdefault(os.getpid(), threading.RLock()):
+        if digest not in _lasting:
+            data, owner, removal = _verified(entry), os.getpid(), contextlib.ExitStack()
+            path = removal.enter_context(folders.private_folder()) / entry.library.name
+            atexit.register(lambda: removal.close() if owner == os.getpid() else None)  # not by a forked child
+            path.write_bytes(data)
+            _lasting[digest] = path
+    return _lasting[digest]

@@ -54,7 +54,10 @@ class DeviceOpBuilder(DeviceHooks):
                 f"there is no {self.backend} device here to take the target from. "
                 f"Name one, such as {self.example_target} (target= in Python, --target on the command line)."
             )
-        self.import_framework()
+        try:
+            self.import_framework()
+        except CannotBuildError as error:
+            raise CannotBuildError(f"{error} Without torch, name a target, such as {self.example_target}.") from None
         try:
             return self.device_target(self.torch_module().current_device())
         except (RuntimeError, AssertionError) as error:

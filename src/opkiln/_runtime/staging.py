@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import struct
 import threading
@@ -10,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from opkiln._build import templates
+from opkiln._build import snapshots, templates
 from opkiln._build.plan import key_of
 from opkiln._dtypes import SIZES
 from opkiln._graph.buffers import Buffer, Direction, buffers
@@ -50,7 +51,11 @@ class Shim:
         from opkiln._sources.builder import SourceBuilder
 
         folders = [templates.path("abi.h").parent, templates.path("shims"), *include_dirs]
-        self.path = SourceBuilder(name, source, backend="cpu", target="baseline", include_dirs=folders).build()
+        builder = SourceBuilder(name, source, backend="cpu", target="baseline", include_dirs=folders)
+        while True:
+            with contextlib.suppress(snapshots.Changed):  # which building it again mends
+                self.path = snapshots.lasting_copy(builder._obtain(verbose=False)[1])
+                break
         self.library = ctypes.CDLL(str(self.path))
         self._known: set[int] = set()
 

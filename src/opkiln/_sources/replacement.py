@@ -77,7 +77,7 @@ def _values(arguments: Arguments, tensors: Sequence[Any], scalars: Sequence[Any]
 
 
 class HandWrittenCall(Call):
-    """The kernel sees only contiguous tensors. The backward pass stays the generated one."""
+    """The kernel sees only contiguous, aligned tensors. The backward pass stays the generated one."""
 
     def __init__(self, arguments: Arguments, replacement: Replacement, router: Router) -> None:
         super().__init__(arguments)
@@ -89,11 +89,8 @@ class HandWrittenCall(Call):
             adapter.allocator(arguments.shapes.tensor_sizes(each.form), each.dtype, arguments.device)
             for each in arguments.buffers[inputs:][: len(arguments.program.results)]
         ]
-        self._copies = {
-            position: adapter.allocator(info.sizes, info.dtype, arguments.device)
-            for position, info in enumerate(arguments.infos)
-            if not is_dense(info.sizes, info.strides, SIZES[info.dtype])
-        }
+        self._copiers = [adapter.allocator(info.sizes, info.dtype, arguments.device) for info in arguments.infos]
+        self._is_dense = [is_dense(info.sizes, info.strides, SIZES[info.dtype]) for info in arguments.infos]
         backend = arguments.device != "cpu" and _registry.load(_registry.BACKENDS, replacement.backend)
         self._device = opened(backend, arguments.device, adapter) if backend else None
         self._generated: Call | None = None
@@ -120,14 +117,16 @@ class HandWrittenCall(Call):
         if save and program.differentiable:
             generated = self.generated()
             saved = generated.forward(tensors, scalars, True)[len(program.results) :] if program.saved else []
-        dense = list(tensors)
-        for position, allocate in self._copies.items():
-            dense[position] = allocate()
-            dense[position][...] = tensors[position]
+        dense, ops = list(tensors), adapter.plain_ops(arguments.device)
+        for position, (tensor, info) in enumerate(zip(tensors, arguments.infos, strict=True)):
+            if not self._is_dense[position] or adapter.address(tensor) % SIZES[info.dtype]:
+                dense[position] = self._copiers[position]()
+                ops.assign(dense[position], tensor)
         results = [allocate() for allocate in self._allocators]
         self._launch(_values(arguments, dense, arguments.numbers(scalars)), results)
-        for position in self._copies.keys() & self.written:
-            tensors[position][...] = dense[position]
+        for position in self.written:
+            if dense[position] is not tensors[position]:
+                ops.assign(tensors[position], dense[position])
         return results + saved
 
     def _launch(self, values: Sequence[Any], results: Sequence[Any]) -> None:

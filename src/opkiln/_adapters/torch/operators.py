@@ -83,7 +83,7 @@ def _results(token: str, structure: tuple[Any, ...]) -> tuple[int, bool]:
 def _register(token: str, structure: tuple[Any, ...], schemas: tuple[str, ...]) -> str:
     op = ops_by_token[token]
     signature = op._definition.signature
-    form = signature.names, tuple(structure), tuple(schemas), *map(str, op._replacements.values())
+    form = signature.names, tuple(structure), tuple(schemas), op._loaded_by, *map(str, op._replacements.values())
     digest = key_of(op._definition.program(tuple(structure)).digest, *form)
     stem = re.sub(r"[^A-Za-z0-9]+", "_", op.__name__).strip("_")
     name = (stem if stem[:1].isalpha() else f"op{stem}") + f"_{digest[:12]}"
