@@ -447,7 +447,8 @@ def test_to_static_follows_its_inputs(full_graph, allow_fallback):
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         for shift in range(3):
-            assert_agree(ours, lambda x: own(x.astype("float32")), [tensor(values(normal(4, 8)) * shift + 1)])
+            inputs = [tensor(values(normal(4, 8)) * shift + 1)]
+            assert_agree(ours, lambda x: own(x.astype("float32")).astype("float64"), inputs)
     assert_matches(values(ours.weight.grad), values(own.weight.grad), "float32")
     fallbacks = [str(each.message) for each in said if each.category is opkiln.FallbackWarning]
     assert len(fallbacks) == full_graph and all("'x' is part of a static graph" in each for each in fallbacks)

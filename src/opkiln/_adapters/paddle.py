@@ -145,7 +145,8 @@ class PaddleDevice(Device):
         return int(stream.raw_stream if self._kind == "npu" else stream.cuda_stream)
 
     def is_capturing(self) -> bool:
-        return bool(paddle.device.is_current_stream_capturing())
+        asks = getattr(paddle.device, "is_current_stream_capturing", None)  # new in Paddle 3.3
+        return bool(asks and asks())
 
 
 class PaddleAdapter(Adapter):

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 
 import numpy as np
 import paddle
-import paddle.nn.functional as F
 import pytest
 
 import opkiln.paddle
@@ -41,7 +40,7 @@ def pair(place):
 def assert_swiglu_is_right(inputs, result):
     with paddle.device.device_guard("cpu"):
         own = pair("cpu")
-        expected = F.swiglu(*own)
+        expected = paddle.incubate.nn.functional.swiglu(*own)
         expected.sum().backward()
     assert str(result.place) == str(inputs[0].grad.place) == str(inputs[0].place)
     for found, reference in [(result, expected), *((a.grad, b.grad) for a, b in zip(inputs, own, strict=True))]:
