@@ -81,7 +81,8 @@ class ByteModel(nn.Module):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=150)
-    steps = parser.parse_args().steps
+    if (steps := parser.parse_args().steps) < 1:
+        parser.error("--steps must be 1 or more")
 
     torch.manual_seed(0)
     text = torch.tensor(list("\n".join(topics[name] for name in sorted(topics)).encode()))

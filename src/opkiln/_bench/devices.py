@@ -21,7 +21,7 @@ class Device:
 
     def __init__(self, name: str = "cpu", graphs: bool = False) -> None:
         kind, _, index = name.partition(":")
-        self.backend = _registry.backend_name(_registry.backend_for_device(name))
+        self.backend = _registry.backend_for_device(name)
         self.module: Any = None
         self.name, self.graphs = "cpu", graphs
         if kind != "cpu":

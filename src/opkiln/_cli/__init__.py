@@ -9,11 +9,20 @@ from typing import TYPE_CHECKING
 
 from opkiln import _registry
 from opkiln._cli.options import OP_HELP, parser
-from opkiln._errors import OpkilnError, UnknownNameError
+from opkiln._errors import OpkilnError, UnknownNameError, suggest
 from opkiln._op import OpLike
 
 if TYPE_CHECKING:
     from opkiln._sources.builder import SourceBuilder
+
+
+def registered_names() -> list[str]:
+    return [*_registry.names(_registry.OPS), *_registry.names(_registry.SOURCES)]
+
+
+def unknown_op(name: str) -> UnknownNameError:
+    advice = f"{suggest(name, registered_names())} Give an op of your own as module:function."
+    return UnknownNameError(f"there is no op named {name!r}. {advice}")
 
 
 def find_op(name: str) -> OpLike:
@@ -27,7 +36,8 @@ def find_buildable(name: str) -> "OpLike | SourceBuilder":
     module, colon, attribute = name.partition(":")
     if not colon:
         op = _registry.load(_registry.OPS, name) or _registry.load(_registry.SOURCES, name)
-        op = op or _registry.catalogue_op(name)
+        if op is None:
+            raise unknown_op(name)
     else:
         if str(Path.cwd()) not in sys.path:  # as `python -m` has it
             sys.path.insert(0, str(Path.cwd()))

@@ -60,7 +60,7 @@ def _report(commands: Any) -> None:
     add("--require", metavar="OP", action="append", help="exit with 1 unless this op is compatible; may be repeated")
     add("--verify", action="store_true", help="build, load and check the required ops, or else all")
     add("--json", action="store_true", help="print the report as JSON")
-    add("--refresh", action="store_true", help="try every compiler again")
+    add("--refresh", action="store_true", help="try every compiler, and the import of torch, again")
     add("--timeout", type=_seconds, default=60, metavar="S", help="seconds for each probe (default: 60)")
     for flag, hidden in (("hide_operator_status", "the op tables"), ("hide_errors_and_warnings", "reasons and fixes")):
         add(f"--{flag}", f"--{flag.replace('_', '-')}", action="store_true", help=f"leave out {hidden}")
@@ -91,7 +91,7 @@ def _selftest(commands: Any) -> None:
     _add_chip(command)
     _add_dtypes(command, "all")
     command.add_argument("--emulate", action="store_true", help="run in the backend's emulator, with no device")
-    command.add_argument("--case", metavar="NAME", action="append", help="run only this case, such as long-row")
+    command.add_argument("--case", metavar="NAME", action="append", help="only this, such as long-row; may be repeated")
     command.add_argument("--quick", action="store_true", help="only the standard variants, and fewer cases")
     command.add_argument("--json", action="store_true", help="print the report as JSON")
 
@@ -118,7 +118,8 @@ def _export(commands: Any) -> None:
     add("--target", metavar="T", help="a chip, or for cpu the newest tier to hold (default: all)")
     add("--name", help="of the library, and the prefix of its functions (default: opkiln_BACKEND)")
     _add_dtypes(command, "all")
-    add("--variant", action="append", help="one more to hold, as in 'rms_norm: x=float16, weight=bfloat16'")
+    variant = "one more to hold, as in 'rms_norm: x=float16, weight=bfloat16'; may be repeated"
+    add("--variant", action="append", help=variant)
 
 
 def _wheel(commands: Any) -> None:

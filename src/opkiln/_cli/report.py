@@ -6,9 +6,8 @@ import sys
 from argparse import Namespace
 from functools import partial
 
-from opkiln import _registry, _report, _settings
-from opkiln._cli import find_buildable
-from opkiln._errors import UnknownNameError, suggest
+from opkiln import _report, _settings
+from opkiln._cli import find_buildable, registered_names, unknown_op
 from opkiln._report import text
 
 
@@ -17,11 +16,11 @@ def _wants_colour() -> bool:
 
 
 def run(options: Namespace) -> int:
-    known = [*_registry.names(_registry.OPS), *_registry.names(_registry.SOURCES)]
+    known = registered_names()
     required = list(dict.fromkeys(options.require or ()))
     for name in required:
         if ":" not in name and name not in known:
-            raise UnknownNameError(f"there is no op named {name!r}. {suggest(name, known)}")
+            raise unknown_op(name)
     ops = {name: partial(find_buildable, name) for name in [*known, *required]}
     report = _report.gather(
         _report.Request(ops, required, options.backend, options.verify, options.refresh, options.timeout)

@@ -5,13 +5,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from opkiln._errors import BuildError, OpkilnError
+from opkiln._wording import in_words
 
 _T = TypeVar("_T")
 _MOST_NAMED = 8
-
-
-def in_words(error: Exception) -> str:
-    return str(error) if isinstance(error, OpkilnError) else f"{type(error).__name__}: {error}"
 
 
 class Ranks:

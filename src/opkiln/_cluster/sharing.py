@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from opkiln._build import cache, folders
 from opkiln._build.obtain import adopt, look_up, obtain
 from opkiln._build.plan import BuildPlan, Recipe, Step
-from opkiln._cluster.ranks import Ranks, in_words
+from opkiln._cluster.ranks import Ranks
 from opkiln._errors import BuildError
+from opkiln._wording import in_words
 
 
 class _Standing(NamedTuple):

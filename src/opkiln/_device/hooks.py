@@ -98,9 +98,9 @@ class DeviceHooks(OpBuilder):
             try:
                 import_module(package)
             except Exception as error:  # a vendor's package raises all sorts without its toolkit
-                raise CannotBuildError(
-                    f"{cls.backend} devices need {package}, which cannot be imported: {error}. {cls.remedy}"
-                ) from None
+                is_absent = isinstance(error, ModuleNotFoundError) and error.name == package
+                why = "is not installed. Install it." if is_absent else f"cannot be imported: {error}. {cls.remedy}"
+                raise CannotBuildError(f"{cls.backend} devices need {package}, which {why}") from None
         return cls.torch_module()
 
     @classmethod

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opkiln import _registry, _settings
-from opkiln._build import cache, folders, prebuilt, trials
+from opkiln._build import prebuilt, trials, usage
 from opkiln._errors import OpkilnError, SettingError
 from opkiln._op import OpLike
 from opkiln._report import packages, probes, workers
@@ -23,7 +23,6 @@ from opkiln._sources.builder import SourceBuilder
 from opkiln._version import VERSION
 
 FORMAT = 1
-_MEND_THE_PLUG_IN = "Mend it, or uninstall its package."
 
 Find = Callable[[], OpLike | SourceBuilder]
 Ops = Mapping[str, Find]
@@ -57,9 +56,8 @@ def _prepare_own_ops() -> None:
 
 
 def _problem(subject: str, failed: Failed) -> str:
-    if not failed.raised:
-        return f"{subject} {failed.what}. {_MEND_THE_PLUG_IN}"
-    return f"{subject} failed ({failed.what.rstrip('.')}). {_MEND_THE_PLUG_IN}"
+    what = f"failed ({failed.what.rstrip('.')})" if failed.raised else failed.what
+    return f"{subject} {what}. Mend it, or uninstall its package."
 
 
 def _import_op(find: Find) -> None:
@@ -173,14 +171,9 @@ def _detected(backends: Mapping[str, Any], loads: Mapping[str, Any]) -> tuple[st
 
 def _cache() -> dict[str, Any]:
     try:
-        entries, size = list(cache.entry_folders()), 0
-        for folder in [*entries, *cache.part_folders()]:
-            with contextlib.suppress(OSError):  # another process may be pruning
-                size += sum(file.stat().st_size for file in folder.iterdir())
-        places = list(map(str, folders.readable_roots()))
+        return usage.measure()._asdict() | {"problem": None}
     except (OpkilnError, OSError) as error:
-        return {"folders": [], "entries": 0, "bytes": 0, "problem": str(error)}
-    return {"folders": places, "entries": len(entries), "bytes": size, "problem": None}
+        return usage.Usage([], 0, 0)._asdict() | {"problem": str(error)}
 
 
 def _wheel(wheel: prebuilt.Wheel) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from opkiln._errors import OpkilnError
 from opkiln._report import workers
 from opkiln._report.packages import origin
 from opkiln._version import VERSION
+from opkiln._wording import in_words
 
 _QUICK_FAILURE = 0.2  # seconds. One that costs less is simply tried again
 _FAILURE_LASTS = 3600
@@ -91,7 +92,7 @@ def _imported(packages: list[str], then: Callable[[], Any], autoload: bool) -> d
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        return {"problem": workers.in_words(cause).strip().splitlines()[0][:300]}
+        return {"problem": in_words(cause).strip().splitlines()[0][:300]}
     return {"answer": then()}
 
 

@@ -245,5 +245,5 @@ class Survey:
         return found | {"vendor_op": vendor}
 
     def _without_device(self) -> Finding:
-        message = f"there is no {self._name} device here. With its compiler, `opkiln build --target T` needs none."
-        return finding("blocked", message)
+        fix = "To build without one, give `opkiln build` a --backend and a --target."
+        return finding("blocked", f"there is no {self._name} device here. {fix}")

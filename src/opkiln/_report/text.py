@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from opkiln._build.usage import Usage
 from opkiln._report.survey import Finding
 
 _GREEN, _YELLOW, _RED = 32, 33, 31
@@ -127,7 +128,7 @@ class _Writer:
             holds = f": {len(wheel['ops'])} ops for {', '.join(wheel['targets'])}, built by opkiln {wheel['built_by']}"
             lines.append(("wheel", f"{wheel['name']} {wheel['version']}{holds if wheel['ops'] else ''}"))
             lines.append(("problem", wheel["problem"] and f"{wheel['problem']}."))
-        summary = f"{cache['entries']} entries, {cache['bytes'] / 1e6:.1f} MB, in {' and '.join(cache['folders'])}"
+        summary = Usage(cache["folders"], cache["entries"], cache["bytes"])
         lines += [("cache", "unusable" if cache["problem"] else summary), ("problem", cache["problem"])]
         return self._section("environment", [*lines, *report["variables"].items()])
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from opkiln import _settings
-from opkiln._errors import OpkilnError
+from opkiln._wording import in_words
 
 _ANNOUNCE_AFTER = 8.0
 _ORPHAN_MARGIN = 30.0
@@ -27,10 +27,6 @@ class Step(NamedTuple):
 class Failed(NamedTuple):
     what: str  # words that follow the step's subject, unless it `raised`
     raised: bool = False
-
-
-def in_words(error: BaseException) -> str:
-    return str(error) if isinstance(error, OpkilnError) else f"{type(error).__name__}: {error}"
 
 
 class _Line:

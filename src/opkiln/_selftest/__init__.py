@@ -23,7 +23,8 @@ from opkiln._runtime.dispatch import Dispatcher
 from opkiln._selftest.cases import ALL, Case, cases_for, data_dtype, suits, variants_of
 from opkiln._selftest.memory import Memory
 from opkiln._selftest.report import Failure, OpReport, Report
-from opkiln._selftest.trial import Kernels, Mismatch, Trial
+from opkiln._selftest.trial import Kernels, Trial
+from opkiln._wording import in_words
 
 _MOST_BUILDS = 4
 
@@ -44,10 +45,6 @@ class _GuardedDispatcher(Dispatcher):
 
     def plan(self, adapter: Adapter, values: Sequence[Any]) -> Call:
         return self._memory.guarded(super().plan(adapter, values), values)
-
-
-def _in_words(error: Exception) -> str:
-    return str(error) if isinstance(error, OpkilnError | Mismatch) else f"{type(error).__name__}: {error}"
 
 
 def _device_of(builder: OpBuilder) -> tuple[Adapter, str]:
@@ -153,7 +150,7 @@ class _OpTest:
         return [f"{name} ({title})" for name in trial.unchecked]
 
     def _fail(self, variant: Variant, case: Case | None, arguments: str, error: Exception) -> None:
-        failures, problem = self.report.failures, _in_words(error)
+        failures, problem = self.report.failures, in_words(error)
         if case and self._memory.hand_written:
             problem = f"with {self._memory.hand_written}, {problem}"
         if case is None and any(each.problem == problem for each in failures):
@@ -210,14 +207,14 @@ def run(
         except (UnknownNameError, ArgumentError):
             raise
         except Exception as error:
-            report.ops.append(OpReport(op.__name__, "failed", reason=_in_words(error)))
+            report.ops.append(OpReport(op.__name__, "failed", reason=in_words(error)))
             continue
         try:
             report.evidence, report.emulated = builder.evidence, builder.emulated
             place = place or _device_of(builder)
             report.target = builder.target
         except Exception as error:
-            report.problem = _in_words(error)
+            report.problem = in_words(error)
             break
         test = _OpTest(op, builder, *place, scope, shlex.join(["opkiln", "selftest", name, *flags]))
         report.ops.append(test.report)
@@ -225,5 +222,5 @@ def run(
             test.run()
         except Exception as error:
             test.report.result = "not built" if isinstance(error, CannotBuildError) else "failed"
-            test.report.reason = _in_words(error)
+            test.report.reason = in_words(error)
     return report

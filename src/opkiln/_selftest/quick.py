@@ -9,7 +9,7 @@ from opkiln._runtime.arguments import Arguments
 from opkiln._runtime.calls import Call
 from opkiln._selftest.cases import Case
 from opkiln._selftest.memory import Memory
-from opkiln._selftest.trial import Kernels, Mismatch, Trial
+from opkiln._selftest.trial import Kernels, Trial
 
 _CASES = (
     Case("tail", (3, 67), layout="offset", thorough=True),
@@ -43,7 +43,7 @@ def first_use_failure(
             trial.run(case)
         except DeviceError:
             raise  # perhaps one card's fault, or a passing one, and so no verdict on the kernel
-        except (Mismatch, OpkilnError) as error:
+        except OpkilnError as error:
             return f"in the {case.name} case ({trial.arguments}), {str(error).rstrip('.')}."
     if trial.unchecked:
         return f"no made-up arguments gave a finite value for {trial.unchecked[0]}, so it could not be checked."

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opkiln._check import float_error
+from opkiln._errors import OpkilnError
 from opkiln._graph import autodiff
 from opkiln._graph.shapes import Sizes
 from opkiln._language.definition import Definition, Variant
@@ -20,7 +21,7 @@ from opkiln._sources.replacement import HandWrittenCall
 _LIST_LENGTHS = (1, 64, 7, 1025, 33, 4097, 256, 2)
 
 
-class Mismatch(Exception):
+class Mismatch(OpkilnError):
     """A kernel did something that no right kernel would."""
 
 
