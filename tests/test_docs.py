@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from opkiln import _settings
+from opkiln._selftest import cases
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CONTRIBUTING.md"]
@@ -16,6 +17,13 @@ OWN_SUITE = {"paddle", "mindspore", "jax"}  # tests/frameworks runs their sample
 def samples(page):
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
     return [block for block in blocks if "transformers" not in block]  # tests/models covers those calls
+
+
+def anchors(page):
+    """As GitHub makes them from headings."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    headings = re.findall(r"^#+ (.+)", prose, re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.parametrize(
@@ -29,9 +37,21 @@ def test_a_pages_samples_run_in_order(page, tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    def leads_somewhere(path, anchor):
+        file = page.parent / path if path else page
+        return file.exists() and (not anchor or anchor in anchors(file))
+
+    links = re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text())
+    assert [link for link in links if not leads_somewhere(*link)] == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_every_selftest_case_is_on_its_page():
+    assert [case.name for case in cases.ALL if f"`{case.name}`" not in (ROOT / "docs/selftest.md").read_text()] == []
 
 
 def test_every_setting_is_on_its_page():
