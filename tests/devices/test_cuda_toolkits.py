@@ -107,7 +107,7 @@ def test_a_link_to_nvcc_is_followed_and_changes_no_key(machine):
 
 
 @pytest.mark.parametrize("variable", ["CUDA_HOME", "CUDA_PATH"])
-def test_an_explicit_toolkit_is_obeyed_or_is_an_error(machine, several, variable):
+def test_an_explicit_toolkit_is_obeyed_or_is_an_error(machine, several, either, variable):
     machine.set(**{variable: several["11.8"].parents[1]})
     assert chosen().compiler[0] == str(several["11.8"])
     machine.set(**{variable: ""})
@@ -115,11 +115,11 @@ def test_an_explicit_toolkit_is_obeyed_or_is_an_error(machine, several, variable
     for folder in (machine.root / "nowhere", machine.bin):
         machine.set(**{variable: folder})
         with pytest.raises(opkiln.SettingError, match=f"{variable}=.* has no bin/nvcc. Mend it, or unset it"):
-            builder().build()
+            either().build()
     machine.set(**{variable: several["13.0"].parents[1]})
     machine.driver((12, 8))
     with pytest.raises(opkiln.SettingError, match=f"{variable}=.* too new for the driver"):
-        builder().build()
+        either().build()
 
 
 def test_cpu_ops_need_no_cuda(monkeypatch):
@@ -132,7 +132,6 @@ def test_cpu_ops_need_no_cuda(monkeypatch):
 @pytest.mark.parametrize("place", ["lib", "lib64", "targets/{}-linux/lib"])
 @pytest.mark.parametrize("name", ["libcudart_static.a", "libcudart.so.12"])
 def test_the_runtime_is_found_and_no_other_library_is_linked(machine, place, name):
-
     place = place.format(platform.machine())
     machine.toolkit("usr/local/cuda", "12.8", f"{place}/{name}")
     folder = machine.file(f"usr/local/cuda/{place}/libcublas.so").parent
@@ -148,16 +147,40 @@ def test_the_static_runtime_comes_first_and_a_missing_one_is_named(machine):
     assert chosen().libraries[0] == str(static)
 
 
+@pytest.fixture(params=["generated", "hand-written"])
+def either(request, machine):
+    """A builder for each kind of library."""
+    if request.param == "generated":
+        return builder
+    return lambda: opkiln.SourceBuilder("a", machine.file("a.cu", "// nothing"), target="8.0")
+
+
 @pytest.mark.parametrize("major", [15, 5])
-def test_a_host_compiler_out_of_range_is_replaced_or_the_range_is_named(machine, major):
+def test_a_host_compiler_out_of_range_is_replaced_or_the_range_is_named(machine, either, major):
     machine.toolkit("usr/local/cuda", "12.8")
     machine.host(major=major)
     machine.host("bin/clang++", 19)
-    assert "needs gcc 7 to 14 or clang 7 to 18 as its host compiler" in builder().reason
-    assert f"only gcc {major} ({machine.bin}/g++), clang 19" in builder().reason
+    assert "needs gcc 7 to 14 or clang 7 to 18 as its host compiler" in either().reason
+    assert f"only gcc {major} ({machine.bin}/g++), clang 19" in either().reason
     for name, number in (("bin/clang++-18", 18), ("bin/g++-11", 11), ("bin/g++-13", 13)):
         host = str(machine.host(name, number))
-        assert (chosen().compiler[1:3], chosen().linker[0]) == (("-ccbin", host), host)
+        either().build()
+        assert f" -ccbin {host} " in machine.calls(" -c ")[-1]
+        assert machine.calls("-o library.so")[-1].startswith(f"{host} ")
+
+
+def test_a_host_compiler_that_is_replaced_behind_its_wrapper_is_noticed(machine, either):
+    machine.toolkit("usr/local/cuda", "12.8")
+    real = machine.host("real/g++")
+    machine.script("bin/g++", f'exec "{real}" "$@"')
+    library, calls = either().build(), machine.calls("")
+    assert (either().build(), machine.calls("")) == (library, calls)
+    real.write_text(real.read_text() + "# patched\n")
+    assert either().build() != library
+    machine.host("real/g++", 15)
+    machine.set(CUDAHOSTCXX=machine.bin / "g++")
+    with pytest.raises(opkiln.SettingError, match="not gcc 15"):
+        opkiln.get_builder("softmax", "cuda", "8.0").build()
 
 
 def test_a_machine_with_no_host_compiler_is_told_so(machine):

@@ -135,6 +135,16 @@ def test_every_command_is_for_amd_and_names_its_targets(machine):
     assert f"-rpath,{machine.root}/opt/rocm/lib" in machine.calls("kernels0.hip.o")[-1]
 
 
+def test_a_hipcc_that_is_replaced_behind_its_wrapper_rebuilds(machine):
+    real = hipcc(machine, "elsewhere", "6.2")
+    machine.script("bin/hipcc", f'exec "{real}" "$@"')
+    library = builder().build()
+    real.write_text(real.read_text() + "# patched\n")
+    assert builder().build() != library
+    hipcc(machine, "elsewhere", "6.4")
+    assert builder()._toolchain().toolchain.name.startswith("hipcc 6.4")
+
+
 def test_torch_is_imported_before_a_library_can_load_another_runtime(tmp_path):
     code = """
         import opkiln

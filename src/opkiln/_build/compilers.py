@@ -91,8 +91,7 @@ def _prove(words: Sequence[str], trial: Trial) -> Compiler:
     if first is None:
         raise Unusable("was not found")
     command = (str(Path(first).absolute()), *words[1:])
-    # Behind a launcher such as ccache, later words name programs too.
-    programs = [Path(found) for word in command if not word.startswith("-") and (found := shutil.which(word))]
+    programs = wrappers.programs_in(command)
     key = key_of("c", command, trials.stamps(programs), trial.flags)
 
     def holds(answer: dict[str, Any]) -> bool:

@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from opkiln import _settings
@@ -14,6 +14,11 @@ _LONGEST_SCRIPT = 1 << 16
 _GCC_DRIVER = r"^COLLECT_GCC=(.+)$"
 _CLANG_FOLDER = r"^InstalledDir: (/.*)$"
 _NAMED_IN_SCRIPT = r"""(?:'(/[^'\n]+)'|"(/[^"\n]+)"|(?<![^\s=])(/[^\s;'"]+)|\bexec[ \t]+([\w.+-]+)(?!\S))"""
+
+
+def programs_in(command: Sequence[str]) -> list[Path]:
+    """Behind a launcher such as ccache, later words name programs too."""
+    return [Path(found) for word in command if not word.startswith("-") and (found := shutil.which(word))]
 
 
 def _named_by(program: str) -> list[str]:
@@ -32,7 +37,7 @@ def located(names: Iterable[str], beside: Path) -> list[str]:
     return [each for each in paths if each.startswith(os.sep) and "\0" not in each and shutil.which(each)]
 
 
-def behind(programs: list[Path], banner: str) -> list[str]:
+def behind(programs: list[Path], banner: str = "") -> list[str]:
     """Names and paths: what the compiler's `-v` banner calls its driver, and what wrapper scripts mention."""
     drivers = re.findall(_GCC_DRIVER, banner, re.MULTILINE)
     drivers += [f"{folder}/clang" for folder in re.findall(_CLANG_FOLDER, banner, re.MULTILINE)]
@@ -53,7 +58,14 @@ def stamps(programs: list[Path], names: Iterable[str]) -> str:
     return key_of(list(dict.fromkeys(trials.stamps(located(names, programs[0].parent)))))
 
 
+def _digest(program: Path) -> str:
+    try:
+        return file_digest(program)
+    except PermissionError:  # it may be run, but not read
+        return key_of(trials.stamps([program]))
+
+
 def digests(programs: list[Path], names: Iterable[str]) -> list[str]:
     """Of the programs and what is behind them, each once."""
     hidden = map(Path, located(names, programs[0].parent))
-    return list(map(file_digest, dict.fromkeys(each.resolve() for each in (*programs, *hidden))))
+    return list(map(_digest, dict.fromkeys(each.resolve() for each in (*programs, *hidden))))

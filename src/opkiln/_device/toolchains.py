@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from opkiln._build import trials
-from opkiln._build.plan import BuildPlan, Step, file_digest, key_of
+from opkiln._build import trials, wrappers
+from opkiln._build.plan import BuildPlan, Step, key_of
 from opkiln._errors import CannotBuildError
 
 _LIBRARY = "library.so"
@@ -39,10 +39,15 @@ class Proven(NamedTuple):
     passed_over: Sequence[str] = ()  # the others, each with its reason
 
 
+def _stamps(programs: list[Path]) -> object:
+    """Of the programs, and of those that a wrapper script among them names."""
+    return trials.stamps(programs), wrappers.stamps(programs, wrappers.behind(programs))
+
+
 def program_output(command: Sequence[str], environment: Mapping[str, str] = {}) -> str | None:
     """All that a program prints, whatever its exit status; None if it cannot start, or hangs.
 
-    The answer is remembered for as long as the program's file stays as it is.
+    The answer is remembered for as long as the program's file, and any that it wraps, stay as they are.
     """
     program = shutil.which(command[0])
     if program is None:
@@ -52,7 +57,7 @@ def program_output(command: Sequence[str], environment: Mapping[str, str] = {}) 
         return trials.output([program, *command[1:]], folder, None, environment)
 
     try:
-        key = key_of("output", program, tuple(command[1:]), trials.stamps([program]), sorted(environment.items()))
+        key = key_of("output", program, tuple(command[1:]), _stamps([Path(program)]), sorted(environment.items()))
         return str(trials.remembered(key, ask))
     except trials.Unusable:
         return None
@@ -93,8 +98,9 @@ def _prove(toolchain: Toolchain, trial_name: str, trial_text: str) -> Proven:
     if first is None:
         raise trials.Unusable("was not found, or may not be run")
     toolchain = toolchain._replace(compiler=(str(Path(first).absolute()), *toolchain.compiler[1:]))
-    programs = [first, *(shutil.which(each) or each for each in toolchain.programs)]
-    if missing := [each for each in programs if not Path(each).is_file()]:
+    programs = wrappers.programs_in(toolchain.compiler)
+    programs += [Path(shutil.which(each) or each) for each in toolchain.programs]
+    if missing := [each for each in programs if not each.is_file()]:
         raise trials.Unusable(f"needs {missing[0]}, which was not found")
     words = [*toolchain.compiler, *toolchain.linker, *toolchain.libraries]
     environment = sorted(toolchain.environment.items())
@@ -106,7 +112,7 @@ def _prove(toolchain: Toolchain, trial_name: str, trial_text: str) -> Proven:
         if not (folder / _LIBRARY).exists():
             raise trials.Unusable("reports success, but writes no library")
         settings = [word for word in words + [f"{name}={value}" for name, value in environment] if os.sep not in word]
-        return key_of(toolchain.name, settings, [file_digest(Path(each)) for each in programs])
+        return key_of(toolchain.name, settings, wrappers.digests(programs, wrappers.behind(programs)))
 
-    key = key_of("trial", toolchain.name, words, environment, trials.stamps(programs), trial_text)
+    key = key_of("trial", toolchain.name, words, environment, _stamps(programs), trial_text)
     return Proven(toolchain, trials.remembered(key, attempt))

@@ -92,7 +92,7 @@ def _prove(words: Sequence[str], language: Language, standard: str | None, machi
     if (first := shutil.which(words[0])) is None:
         raise trials.Unusable("was not found")
     command = (str(Path(first).absolute()), *words[1:])
-    programs = [Path(found) for word in command if not word.startswith("-") and (found := shutil.which(word))]
+    programs = wrappers.programs_in(command)
     named = [(_settings.setting(name) or "").split(os.pathsep) for name in _SEARCH_VARIABLES]
     # A compiler leaves a folder out of its list for as long as it does not exist.
     searched = [[(each, os.access(each, os.F_OK)) for each in folders] for folders in named]
