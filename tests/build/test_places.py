@@ -3,16 +3,17 @@
 import grp
 import os
 import pwd
-import shlex
 import shutil
 import stat
 import struct
 import subprocess
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from namespaces import mounting, unshared, without_programs
 from opkiln._build import exposure, folders, trials
 from opkiln._build.obtain import obtain
 
@@ -63,6 +64,22 @@ def test_a_stand_in_that_another_user_could_have_planted_is_not_used(stand_in, m
     root = folders.writable_root()
     assert root != stand_in and root.is_relative_to(stand_in.parent) == (planted != "open parent")
     assert stat.S_IMODE(root.lstat().st_mode) == 0o700
+
+
+def test_a_temporary_folder_that_can_hold_nothing_private_is_passed_over(stand_in, monkeypatch):
+    """As on a file server that gives new folders an owner or a mode of its own."""
+    monkeypatch.setenv("HOME", os.devnull)
+    monkeypatch.setattr(folders, "_OTHER_TEMPORARY_FOLDERS", [stand_in.parents[1]])
+    mkdir = os.mkdir
+
+    def opening(path, *arguments):
+        mkdir(path, *arguments)
+        if (made := Path(path)).parent == stand_in.parent:
+            made.chmod(0o777)
+
+    monkeypatch.setattr(os, "mkdir", opening)
+    assert folders.writable_root() == stand_in.parents[1] / stand_in.name
+    assert list(stand_in.parent.iterdir()) == [stand_in]
 
 
 @pytest.mark.parametrize("through_link", [False, True])
@@ -139,17 +156,6 @@ def test_any_umask_gives_a_cache_that_serves_and_only_a_named_one_is_shared(home
     assert "new kernels go to" not in capsys.readouterr().err
 
 
-def unshared(*options):
-    command = [shutil.which("unshare") or "unshare", "--user", *options]
-    if not shutil.which("unshare") or subprocess.run([*command, "true"], capture_output=True).returncode:
-        pytest.skip("this system allows no user namespaces")
-    return command
-
-
-def mounting(*words):
-    return [*unshared("--map-root-user", "--mount"), "sh", "-c", f'mount {shlex.join(map(str, words))} && "$@"', "sh"]
-
-
 def test_a_user_with_no_passwd_entry_is_served_by_a_read_only_cache(sandbox):
     sandbox.run()
     sandbox.launcher = unshared(f"--map-user={STRANGER}", f"--map-group={STRANGER}")
@@ -162,9 +168,17 @@ def test_a_user_with_no_passwd_entry_is_served_by_a_read_only_cache(sandbox):
     subprocess.run(["chmod", "-R", "u+w", sandbox.cache], check=True)
 
 
+def test_a_compiler_that_may_be_run_but_not_read_builds(sandbox):
+    launcher = Path(shutil.copy(shutil.which("env"), sandbox.folder))
+    launcher.chmod(0o111)
+    if os.access(launcher, os.R_OK):
+        sandbox.launcher = unshared(f"--map-user={STRANGER}", f"--map-group={STRANGER}")
+    assert "built twice" in sandbox.run(CC=f"'{launcher}' '{sandbox.compiler}'")
+
+
 def test_a_cache_on_a_noexec_mount_serves_and_new_kernels_go_elsewhere(sandbox):
     sandbox.run()
-    sandbox.launcher = mounting("--bind", "-o", "noexec", sandbox.cache, sandbox.cache)
+    sandbox.launcher = without_programs(sandbox.cache)
     output = sandbox.run("use(); print('served'); twice(np.ones(1, np.float16))", TMPDIR=sandbox.folder)
     assert "served\n" in output and f"is mounted noexec, so new kernels go to {sandbox.folder}/opkiln-0." in output
     assert sandbox.compiles() == 2

@@ -11,6 +11,7 @@ import sys
 import pytest
 
 import opkiln
+from namespaces import without_programs
 from processes import is_running, wait_until
 
 LOAD = """
@@ -63,17 +64,26 @@ assert [each.exitcode for each in children] == [0] * 8
     assert ("building again" in said, leftovers(tree)) == (False, [])
 
 
-def test_a_waiter_names_the_holder_and_goes_on_after_its_ctrl_c(tree, builder):
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_a_waiter_names_the_holder_and_goes_on_after_its_stop_or_ctrl_c(tree, builder, is_stopped):
     held = tree.sandbox.folder / "held"
-    tree.sandbox.before_compiling(f"[ -e {held} ] || {{ echo $$ > {held}; sleep 240; }}", "a.c -o")
+    waiting = f"for _ in $(seq 2400); do [ -e {held} ] && sleep 0.1 || break; done"
+    tree.sandbox.before_compiling(f"[ -e {held} ] || {{ echo $$ > {held}; {waiting}; }}", "a.c -o")
     heeding = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
     holder = tree.sandbox.start(f"{LOAD}\nload()", heeding)
     compiler = int(wait_until(lambda: held.exists() and held.read_text()))
     waiter = tree.sandbox.start(f"{LOAD}\nload()")
     wait_until(lambda: f"waiting for process {holder.pid} " in waiter.output)
-    holder.popen.send_signal(signal.SIGINT)
-    assert "KeyboardInterrupt" in holder.finish(-signal.SIGINT)
-    waiter.finish()
+    if is_stopped:
+        holder.popen.send_signal(signal.SIGSTOP)
+        assert re.search(f"process {holder.pid} on .* seems stuck on ab .*built ab", waiter.finish(), re.DOTALL)
+        held.unlink()
+        holder.popen.send_signal(signal.SIGCONT)
+        holder.finish()
+    else:
+        holder.popen.send_signal(signal.SIGINT)
+        assert "KeyboardInterrupt" in holder.finish(-signal.SIGINT)
+        waiter.finish()
     wait_until(lambda: not is_running(compiler))
     assert leftovers(tree) == []
 
@@ -93,8 +103,9 @@ def test_a_compiler_that_only_answers_is_refused_alike_by_reason_and_load(tree, 
     assert (builder.is_compatible(), builder.reason) == (False, str(raised.value))
 
 
-def test_a_killed_compiler_is_recognised_and_its_half_object_is_not_kept(tree, builder, monkeypatch):
-    tree.sandbox.before_compiling("echo half > object0.o; kill -9 $$", "a.c -o")
+@pytest.mark.parametrize("death", ["kill -9 $$", "exit 137"])
+def test_a_killed_compiler_is_recognised_and_its_half_object_is_not_kept(tree, builder, monkeypatch, death):
+    tree.sandbox.before_compiling(f"echo half > object0.o; {death}", "a.c -o")
     with pytest.raises(opkiln.BuildError, match=r"killed .*MAX_JOBS=1"):
         builder.load()
     tree.sandbox.before_compiling("")
@@ -175,6 +186,19 @@ def test_a_cache_that_cannot_be_written_still_serves(tree, builder, monkeypatch)
 
     monkeypatch.setattr("opkiln._build.folders.private_folder", nowhere)
     assert linking.build() == library
+
+
+def test_a_cache_on_a_noexec_mount_serves_and_new_libraries_go_elsewhere(tree, builder):
+    tree.write("lib/used.c", "int used(void) { return 2; }")
+    subprocess.run(["gcc", "-shared", "used.c", "-o", "libused.so", "-Wl,-soname,libused.so"], cwd="lib", check=True)
+    tree.write("c.c", "int used(void);\nint c(void) { return used(); }")
+    opkiln.SourceBuilder("c", "c.c", ldflags=["-Llib", "-lused"]).build()
+    tree.calls()
+    tree.sandbox.launcher = without_programs(tree.sandbox.cache)
+    needing = 'assert opkiln.load_sources("c", "project/c.c", ldflags=["-Lproject/lib", "-lused"]).c() == 2'
+    said = tree.sandbox.run(f"{LOAD}\n{needing}\nload()", TMPDIR=tree.sandbox.folder)
+    assert f"is mounted noexec, so new kernels go to {tree.sandbox.folder}/opkiln-0." in said
+    assert tree.compiled() == ["a.c", "b.c"]
 
 
 def test_a_bare_environment_builds_with_one_line_said(tree, builder):

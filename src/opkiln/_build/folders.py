@@ -42,7 +42,7 @@ def _nearest(root: Path) -> Path:
     return root if os.access(root, os.F_OK) or root == root.parent else _nearest(root.parent)
 
 
-def _forbids_programs(root: Path) -> bool:
+def forbids_programs(root: Path) -> bool:
     return bool(os.statvfs(_nearest(root)).f_flag & os.ST_NOEXEC)
 
 
@@ -53,7 +53,7 @@ def _obstacle(root: Path) -> str:
     for folder in (root, *(root / section for section in _SECTIONS)):
         if not os.access(f"{_nearest(folder)}/.", os.W_OK):
             return f"{folder} cannot be written"
-    return f"{root} is mounted noexec" if _forbids_programs(root) else ""
+    return f"{root} is mounted noexec" if forbids_programs(root) else ""
 
 
 def _own_folder_in(parent: Path) -> Path:
@@ -65,7 +65,10 @@ def _own_folder_in(parent: Path) -> Path:
     status = root.lstat()
     if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not _obstacle(root):
         return root
-    return Path(tempfile.mkdtemp(prefix="opkiln-", dir=parent))
+    if problem := exposure.of(root := Path(tempfile.mkdtemp(prefix="opkiln-", dir=parent))):
+        root.rmdir()  # a file server may give new folders an owner or a mode of its own
+        raise PermissionError(problem)
+    return root
 
 
 @cache
@@ -75,7 +78,7 @@ def _stand_in(obstacle: str) -> Path:
     parents = list(map(Path, _OTHER_TEMPORARY_FOLDERS))
     with contextlib.suppress(OSError):
         parents.insert(0, Path(tempfile.gettempdir()))
-    for parent in sorted(parents, key=_forbids_programs):
+    for parent in sorted(parents, key=forbids_programs):
         if not exposure.of(parent / "a-new-folder"):
             with contextlib.suppress(OSError):
                 root = _own_folder_in(parent)

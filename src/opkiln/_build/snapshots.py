@@ -49,8 +49,11 @@ def _load_copy(entry: Entry, data: bytes, mode: int) -> Path:
 def _load(entry: Entry, mode: int) -> Path:
     data = _verified(entry)
     if b"$ORIGIN" not in data and b"${ORIGIN}" not in data:  # such a library finds others by its own place
-        with contextlib.suppress(OSError, CannotBuildError):
+        try:
             return _load_copy(entry, data, mode)
+        except (OSError, CannotBuildError) as error:
+            if isinstance(error, OSError) and folders.forbids_programs(entry.folder):
+                raise  # in place, the mount would hide what the library lacks
     try:
         ctypes.CDLL(str(entry.library), mode)
     except OSError:
@@ -69,7 +72,7 @@ def load(entry: Entry, mode: int = ctypes.DEFAULT_MODE) -> ctypes.CDLL:
 
 
 def lasting_copy(entry: Entry) -> Path:
-    """For a framework that opens a library by its path, at any later time. Pruning spares it until this process ends."""
+    """For a framework that opens a library by its path, at any time. Pruning spares it while this process runs."""
     digest = entry.manifest["library_digest"]
     with _locks.setdefault(os.getpid(), threading.RLock()):
         if digest not in _lasting:
