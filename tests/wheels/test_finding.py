@@ -18,6 +18,7 @@ from opkiln.builders import CUDAOpBuilder
 from opkiln.builders.cpu import targets
 
 import opkiln
+from namespaces import without_programs
 from opkiln import _registry
 from opkiln import lang as kl
 from opkiln._build import cache, prebuilt, templates
@@ -102,8 +103,10 @@ def test_a_wheel_comes_before_the_cache_and_outlives_the_templates(install, monk
     assert look_up(recipe(new_op())).wheel
 
 
-def test_a_process_that_can_write_and_start_nothing_uses_the_wheel_or_falls_back(tmp_path):
-    sandbox = Sandbox(tmp_path)
+@pytest.fixture(scope="module")
+def sandbox(tmp_path_factory):
+    """With a wheel of its op unpacked in site/."""
+    sandbox = Sandbox(tmp_path_factory.mktemp("sandbox"))
     sandbox.run("""
         import zipfile
         from pathlib import Path
@@ -112,6 +115,19 @@ def test_a_process_that_can_write_and_start_nothing_uses_the_wheel_or_falls_back
         wheel.add(kernels.built([twice], {"cpu": ["baseline"]}))
         zipfile.ZipFile(wheel.write(Path())).extractall("site")
     """)
+    sandbox.environment |= {"PYTHONPATH": sandbox.folder / "site", "OPKILN_CACHE_DIR": None, "XDG_CACHE_HOME": None}
+    sandbox.environment["HOME"] = os.devnull
+    yield sandbox
+    sandbox.close()
+
+
+def test_a_wheel_on_a_noexec_mount_serves(sandbox, monkeypatch):
+    monkeypatch.setattr(sandbox, "launcher", without_programs(sandbox.folder / "site"))
+    code = "use(); assert os.statvfs(opkiln.get_builder(twice).build()).f_flag & os.ST_NOEXEC"
+    assert sandbox.run(code, OPKILN_JIT=0) == ""
+
+
+def test_a_process_that_can_write_and_start_nothing_uses_the_wheel_or_falls_back(sandbox):
     forbidding = """
         import os, sys
         def refuse(event, arguments):
@@ -127,8 +143,7 @@ def test_a_process_that_can_write_and_start_nothing_uses_the_wheel_or_falls_back
         assert twice(np.ones(1, np.float16)) == 2
     """
     for jit in "01":
-        settings = {"OPKILN_JIT": jit, "PYTHONPATH": tmp_path / "site", "HOME": "/dev/null", "OPKILN_CACHE_DIR": None}
-        output = sandbox.run(code, forbidding, XDG_CACHE_HOME=None, **settings)
+        output = sandbox.run(code, forbidding, OPKILN_JIT=jit)
         assert output.count("runs as plain framework ops") == 1 and "lacks the variant (x=float16)" in output
 
 

@@ -108,7 +108,7 @@ def test_the_pure_wheel_holds_every_source_file():
 
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_opkiln_installs_with_no_compiler_and_then_compiles_an_op(tmp_path, source):
+def test_opkiln_installs_with_no_compiler_and_then_compiles_an_op_for_any_python(builder, tmp_path, source):
     environment = Environment(tmp_path, os.environ["SECOND_PYTHON"] if source == "sdist" else sys.executable)
     places = {
         "wheel": built("opkiln-*.whl"),
@@ -117,6 +117,8 @@ def test_opkiln_installs_with_no_compiler_and_then_compiles_an_op(tmp_path, sour
     }
     environment.pip("install", places[source], CC="/nonexistent", CXX="/nonexistent")
     assert "built swiglu for cpu" in environment.run(environment.python, "-c", SWIGLU)
+    said = builder.run(builder.python, "-c", SWIGLU, OPKILN_CACHE_DIR=str(tmp_path / "cache"))
+    assert "opkiln: built" not in said and str(tmp_path / "cache/entries") in said
 
 
 @pytest.mark.parametrize("second", [False, True], ids=["first-python", "second-python"])
@@ -134,6 +136,7 @@ def test_a_model_trains_with_no_compiler_and_no_cache(new):
     # A plain line lends this environment's torch, but does not run the hook of its editable opkiln.
     (new.site / "torch.pth").write_text(sysconfig.get_path("purelib"))
     assert new.run(new.python, HERE / "with_torch.py", **PREBUILT_ONLY).splitlines()[0].startswith(str(new.site))
+    new.run(new.python, HERE / "with_hard_calls.py", **PREBUILT_ONLY)
 
 
 def test_two_builds_in_different_places_give_the_same_bytes(builder, tmp_path):
