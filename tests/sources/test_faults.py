@@ -211,6 +211,12 @@ def test_a_bare_environment_builds_with_one_line_said(tree, builder):
     assert (value(builder), tree.calls()) == (3, [])
 
 
+def test_a_users_fast_maths_leaves_the_processs_subnormals_alone(tree, builder):
+    """Given that flag when it links, gcc before 13 adds code that flushes them to zero."""
+    loading = 'opkiln.load_sources("b", "project/b.c", cflags=["-ffast-math"])'
+    assert tree.sandbox.run(f"{loading}\nprint(float('5e-324') * float('1'))").endswith("\n5e-324\n")
+
+
 def test_a_library_from_a_newer_processor_is_never_loaded(tree, builder, monkeypatch):
     from opkiln.builders.cpu import targets
 

@@ -58,8 +58,9 @@ def test_a_killed_or_failed_command_keeps_the_earlier_result(sandbox, command):
         elif is_running(compiler):
             os.kill(compiler, signal.SIGKILL)
 
-    sandbox.before_compiling("ulimit -f 1")
-    assert "There was no room to write" in sandbox.start(script(command)).finish(1)
+    for fault, words in ("ulimit -f 1", "There was no room to write"), ("exit 137", "the compiler was killed"):
+        sandbox.before_compiling(fault)
+        assert words in sandbox.start(script(command)).finish(1)
     assert contents(out) == earlier
     assert not list((sandbox.folder / "tmp").iterdir())
 
