@@ -18,7 +18,8 @@ from opkiln._bench import adamw
 from opkiln._bench.capture import check_capture
 from opkiln._bench.cases import Case, cases
 from opkiln._bench.devices import Device
-from opkiln._cli import _shape, find_op
+from opkiln._cli import find_op
+from opkiln._cli.options import two_lengths
 
 # A small call, a model's usual rows, short rows and long rows. The last three overflow any GPU's cache.
 SHAPES = ((512, 2048), (16384, 4096), (262144, 256), (2048, 32768))
@@ -120,8 +121,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ops", nargs="*", metavar="OP", help="default: the whole catalogue")
     parser.add_argument("--device", help="as torch names it (default: this machine's GPU)")
-    parser.add_argument("--shape", type=_shape, action="append", metavar="ROWSxWIDTH")
-    parser.add_argument("--list", type=_shape, action="append", metavar="TENSORSxLENGTH", help="for AdamW")
+    parser.add_argument("--shape", type=two_lengths, action="append", metavar="ROWSxWIDTH")
+    parser.add_argument("--list", type=two_lengths, action="append", metavar="TENSORSxLENGTH", help="for AdamW")
     parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], action="append")
     parser.add_argument("--calls", action="store_true", help="time calls, with the host's share, instead of graphs")
     parser.add_argument("--sanitize", action="store_true", help="also run the selftest under compute-sanitizer")

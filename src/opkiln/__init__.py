@@ -58,18 +58,19 @@ _LAZY_NAMES = {
     "SourceBuilder": "_sources.builder",
     "load_sources": "_sources.builder",
 }
-_LAZY_MODULES: tuple[str, ...] = (
+_LAZY_MODULES = (
     "adapter",
     "backend",
     "builders",
     "cpp_extension",
     "deepspeed",
     "distributed",
+    "mindspore",
     "nn",
     "ops",
     "optim",
+    "paddle",
 )
-_LAZY_MODULES += ("mindspore", "paddle")
 
 if _TYPE_CHECKING:
     from opkiln import adapter as adapter

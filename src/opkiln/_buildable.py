@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 
 from opkiln import _settings
-from opkiln._errors import OpkilnError
+from opkiln._errors import in_words
 
 
 class Buildable(ABC):
@@ -15,7 +15,7 @@ class Buildable(ABC):
         try:
             self._is_cached()
         except Exception as error:
-            return str(error) if isinstance(error, OpkilnError) else f"{type(error).__name__}: {error}"
+            return in_words(error)
         return None
 
     def is_compatible(self, verbose: bool = False) -> bool:

@@ -63,3 +63,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(name, names, n=1)
     guess = f"Did you mean {close[0]!r}? " if close else ""
     return f"{guess}The choices are: {', '.join(names)}."
+
+
+def in_words(error: BaseException) -> str:
+    """opkiln's own messages explain themselves. Another's needs its class."""
+    return str(error) if isinstance(error, OpkilnError) else f"{type(error).__name__}: {error}"

@@ -15,7 +15,7 @@ _OPS_OR_ALL_HELP = f"{OP_HELP} (default: the whole catalogue)"
 _BACKEND_HELP = "cpu, cuda, rocm, xpu, npu, sdaa, mlu or a plug-in's (default: OPKILN_BACKEND, else this machine's)"
 
 
-def _shape(text: str) -> tuple[int, int]:
+def two_lengths(text: str) -> tuple[int, int]:
     rows, _, width = text.lower().partition("x")
     if not (rows.isdecimal() and width.isdecimal() and int(rows) and int(width)):
         raise argparse.ArgumentTypeError(f"{text!r} is not ROWSxWIDTH, such as 512x2048")
@@ -102,7 +102,7 @@ def _bench(commands: Any) -> None:
     add = command.add_argument
     add("ops", nargs="*", metavar="OP", help=f"{OP_HELP} (default: the norms, activations and loss)")
     shapes = "may be repeated (default: 512x2048 and 4096x4096)"
-    add("--shape", type=_shape, action="append", metavar="ROWSxWIDTH", help=shapes)
+    add("--shape", type=two_lengths, action="append", metavar="ROWSxWIDTH", help=shapes)
     _add_dtypes(command, "float32 and bfloat16")
     add("--no-compile", action="store_true", help="leave out torch.compile, which takes seconds for each row")
     add("--device", default="cpu", metavar="D", help="as torch names it, such as cuda (default: cpu)")

@@ -15,10 +15,9 @@ from opkiln._build.plan import Recipe
 from opkiln._builder import NotImplementedBuilder, OpBuilder
 from opkiln._cluster.ranks import Ranks
 from opkiln._cluster.sharing import share
-from opkiln._errors import BuildError, OpkilnError
+from opkiln._errors import BuildError, OpkilnError, in_words
 from opkiln._selftest.cases import variants_of
 from opkiln._selftest.report import FORMAT, Report
-from opkiln._wording import in_words
 
 _ALLREDUCE_ELEMENTS = 1 << 20
 _MOST_SHOWN = 3  # wrong ranks, in full; the JSON has them all

@@ -4,8 +4,7 @@ import socket
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from opkiln._errors import BuildError, OpkilnError
-from opkiln._wording import in_words
+from opkiln._errors import BuildError, OpkilnError, in_words
 
 _T = TypeVar("_T")
 _MOST_NAMED = 8

@@ -7,8 +7,7 @@ from opkiln._build import cache, folders
 from opkiln._build.obtain import adopt, look_up, obtain
 from opkiln._build.plan import BuildPlan, Recipe, Step
 from opkiln._cluster.ranks import Ranks
-from opkiln._errors import BuildError
-from opkiln._wording import in_words
+from opkiln._errors import BuildError, in_words
 
 
 class _Standing(NamedTuple):

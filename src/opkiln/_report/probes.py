@@ -13,11 +13,10 @@ from opkiln import _registry, _settings
 from opkiln._build import notes, trials
 from opkiln._build.plan import key_of
 from opkiln._builder import OpBuilder
-from opkiln._errors import OpkilnError
+from opkiln._errors import OpkilnError, in_words
 from opkiln._report import workers
 from opkiln._report.packages import origin
 from opkiln._version import VERSION
-from opkiln._wording import in_words
 
 _QUICK_FAILURE = 0.2  # seconds. One that costs less is simply tried again
 _FAILURE_LASTS = 3600

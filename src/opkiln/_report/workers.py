@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from opkiln import _settings
-from opkiln._wording import in_words
+from opkiln._errors import in_words
 
 _ANNOUNCE_AFTER = 8.0
 _ORPHAN_MARGIN = 30.0

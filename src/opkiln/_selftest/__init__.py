@@ -14,6 +14,7 @@ from opkiln._errors import (
     OpkilnError,
     OpNotImplementedError,
     UnknownNameError,
+    in_words,
     suggest,
 )
 from opkiln._language.definition import Variant
@@ -24,7 +25,6 @@ from opkiln._selftest.cases import ALL, Case, cases_for, data_dtype, suits, vari
 from opkiln._selftest.memory import Memory
 from opkiln._selftest.report import Failure, OpReport, Report
 from opkiln._selftest.trial import Kernels, Trial
-from opkiln._wording import in_words
 
 _MOST_BUILDS = 4
 
