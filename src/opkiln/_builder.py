@@ -114,7 +114,7 @@ class OpBuilder(Buildable):
     def _has_been_built(self) -> bool:
         """A quick guess, which asks no compiler and reads no library."""
         name = self.op._ops[0]._definition.name
-        return cache.has_entries(self._recipe(self.op._ops[0]).op_key) or bool(prebuilt.targets(name, self.backend))
+        return bool(prebuilt.targets(name, self.backend)) or cache.has_entries(self._recipe(self.op._ops[0]).op_key)
 
     def _recipe(self, op: Op, variant: Variant | None = None) -> Recipe:
         """For the library that holds a variant: one for all the standard ones, and one for each other."""
