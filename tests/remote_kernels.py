@@ -29,7 +29,7 @@ class RemoteLauncher(Launcher):
         self._server = server
         self._layouts = [ZEROS]
         self._storages = []
-        make_layout, addresses = kernel_call.make_layout, TorchAdapter().addresses
+        make_layout, addresses = kernel_call.make_layout, TorchAdapter()._addresses
 
         def watched_layout(*args):
             self._layouts.append(make_layout(*args))
@@ -40,7 +40,7 @@ class RemoteLauncher(Launcher):
             return addresses(tensors)
 
         patch.setattr(kernel_call, "make_layout", watched_layout)
-        patch.setattr(TorchAdapter, "addresses", watched_addresses)
+        patch.setattr(TorchAdapter, "_addresses", watched_addresses)
 
     def launch(self, function, count, items):
         assert count.value == 1, "lists are not shipped"

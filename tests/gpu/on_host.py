@@ -25,7 +25,7 @@ def on_host(builder_class, **overrides):
         "core_count": staticmethod(lambda index: 3),
         "device_name": staticmethod(lambda index: "the host"),
         "before_loading": staticmethod(lambda: None),
-        "_for_device": lambda self, device: self,
+        "_for_device": lambda self, device, adapter: self,
     }
     return type(f"Host{builder_class.__name__}", (builder_class,), members | overrides)
 

@@ -28,7 +28,7 @@ def device_index(device: str) -> int:
 
 
 def opened(backend: type[DeviceHooks], device: str, adapter: Adapter | None) -> Opened:
-    if adapter is None or adapter.name == "torch":
+    if adapter is None or adapter.name == "torch" or device == "cpu":  # host memory needs no framework's help
         index = device_index(device)
         return Opened(
             partial(backend.device_name, index),
