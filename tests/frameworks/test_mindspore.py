@@ -387,6 +387,9 @@ def test_devices_are_mapped(target, device, chip, cores, monkeypatch, allow_fall
         assert (opened.chip, opened.cores, opened.stream()) == (chip, cores, 1234)
     with pytest.warns(opkiln.FallbackWarning, match=f"'x' is on cpu, and only MindSpore's own ops move it to {device}"):
         same([rms_norm(x, None)], [expected])
+    count, keep = ms.Tensor([1, 2, 3, 4], ms.int32), ms.Tensor([[True], [False]])
+    with pytest.warns(opkiln.FallbackWarning):  # and the hand-written gradient still counts
+        same([ms.grad(lambda x: mixed(x, count, keep, 1.0)[0].sum())(x)], [count * keep])
 
     private = ms.Parameter(x, storage_format="FRACTAL_NZ")
     monkeypatch.setattr(ms.Tensor, "device", f"{target}:1")

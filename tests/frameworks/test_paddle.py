@@ -378,6 +378,25 @@ def test_a_distributed_tensor_falls_back(allow_fallback):
     assert_matches(x.grad.numpy(), values(same.grad), "float32")
 
 
+def test_a_hand_written_gradient_is_kept_or_said_to_be_unused(allow_fallback):
+    def whole(x: kl.Tensor) -> kl.Tensor:
+        return kl.round(x)
+
+    op = opkiln.op(whole)
+    op.gradient(lambda grad, result: 3 * grad)
+    mesh = paddle.distributed.ProcessMesh([0], dim_names=["x"])
+    x = paddle.distributed.shard_tensor(normal(2), mesh, [paddle.distributed.Replicate()])
+    with pytest.warns(opkiln.FallbackWarning, match=r"is a distributed tensor\.$"):
+        op(x).sum().backward()
+    assert x.grad.numpy().tolist() == [3, 3]
+
+    def doubled(x):
+        return op(x) * 2
+
+    with pytest.warns(opkiln.FallbackWarning, match="does not use its hand-written gradient"):
+        paddle.jit.to_static(doubled, full_graph=True)(normal(2))
+
+
 @opkiln.op
 def everything(x: kl.Tensor, y: kl.Tensor, n: kl.IntTensor) -> tuple[kl.Tensor, ...]:
     positive = kl.abs(x) + 1

@@ -59,6 +59,7 @@ class Adapter(ABC):
     name: str
     tensor_name: str  # for messages, as in "torch tensor"
     has_float64 = True  # without it, `op.reference` computes in NumPy, and returns its arrays
+    records_plain_only = False  # whether `record` takes such tensors, which then keep a hand-written gradient
 
     # What an adapter must supply.
 

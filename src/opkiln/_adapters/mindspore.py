@@ -180,6 +180,7 @@ def _place(tensor: Any, current: str) -> tuple[str, str | None]:
 class MindSporeAdapter(Adapter):
     name = "mindspore"
     tensor_name = "MindSpore tensor"
+    records_plain_only = True
     address = operator.methodcaller("data_ptr")  # which first waits for the ops that MindSpore has queued
 
     def owns(self, value: object) -> bool:

@@ -152,6 +152,7 @@ class PaddleDevice(Device):
 class PaddleAdapter(Adapter):
     name = "paddle"
     tensor_name = "Paddle tensor"
+    records_plain_only = True
     address = staticmethod(paddle.Tensor.data_ptr)
 
     def owns(self, value: object) -> bool:

@@ -125,6 +125,15 @@ class Arguments:
     def is_empty(self) -> bool:
         return 0 in self.shapes.domain
 
+    @property
+    def is_recorded(self) -> bool:
+        """Whether the op's own backward pass gives its gradients. If not, the framework differentiates plain ops."""
+        if not self.needs_gradient or self.is_empty:
+            return False
+        if any(info.plain_only for info in self.infos):
+            return self.program.gradients is not None and self.adapter.records_plain_only and not self.is_staged
+        return True
+
     def returned(self, results: Sequence[Any]) -> Any:
         """The results, as the op's function returns them."""
         return tuple(results) if self.program.returns_tuple else results[0] if results else None

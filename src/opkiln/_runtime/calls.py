@@ -32,10 +32,7 @@ class Call(ABC):
     @cached_property
     def entry(self) -> Callable[[Sequence[Any]], Any]:
         """Like `run`, and recorded by the framework's autograd if a gradient is needed."""
-        arguments = self.arguments
-        if not arguments.wanted or arguments.is_empty or any(info.plain_only for info in arguments.infos):
-            return self.run  # the framework differentiates such plain ops itself
-        return Recording(self, arguments.wanted)._run
+        return Recording(self, self.arguments.wanted)._run if self.arguments.is_recorded else self.run
 
     @abstractmethod
     def forward(self, tensors: Sequence[Any], scalars: Sequence[Any], save: bool) -> list[Any]:

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from opkiln._runtime.vendor import VendorOp
     from opkiln._sources.replacement import Replacement
 
+_GRADIENT_UNUSED = " The framework differentiates the op's formula, and does not use its hand-written gradient."
+
 
 def _callers_stack_level() -> int:
     frame, level = sys._getframe(1), 1
@@ -39,7 +41,8 @@ def _callers_stack_level() -> int:
 def _why_no_kernel(arguments: Arguments) -> str | None:
     for label, info in zip(arguments.labels, arguments.infos, strict=True):
         if info.plain_only:
-            return f"{label} {info.plain_only}."
+            is_lost = arguments.needs_gradient and arguments.program.gradients is not None and not arguments.is_recorded
+            return f"{label} {info.plain_only}." + (_GRADIENT_UNUSED if is_lost else "")
         if info.dtype == "float64":
             return f"{label} is float64, and kernels take float32, float16 or bfloat16."
     if arguments.is_staged and arguments.device != "cpu":
