@@ -26,7 +26,8 @@ _UNCHECKED_IN_CAPTURE = (
 
 def _key(builder: DeviceOpBuilder, library: Library, arguments: Arguments, chip: str) -> str:
     variant = arguments.definition.describe(arguments.variant)
-    return key_of(library.entry.manifest["library_digest"], variant, chip, sorted(builder.versions().items()))
+    setting = chip, arguments.adapter.name, sorted(builder.versions().items())  # the stream is the framework's
+    return key_of(library.entry.manifest["library_digest"], variant, *setting)
 
 
 def _check(builder: DeviceOpBuilder, op: Op, arguments: Arguments) -> str:
