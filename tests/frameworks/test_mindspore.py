@@ -323,6 +323,23 @@ def test_the_fallback_covers_the_language(jit, allow_fallback, monkeypatch):
     same(actual[4:], both_passes(in_mindspore, [x])[4:])
 
 
+def test_the_fallback_splits_16_bit_tensors(allow_fallback, monkeypatch):
+    @opkiln.op
+    def gated_halves(x: kl.Tensor):
+        first, second = kl.split(x, 2)
+        return first * second
+
+    @ms.jit
+    def compiled(x):
+        return gated_halves(x)
+
+    monkeypatch.setenv("OPKILN_JIT", "0")
+    x = ms.Tensor([[1, 2, 3, 4]], ms.bfloat16)
+    with pytest.warns(opkiln.FallbackWarning):
+        result, gradient = ms.value_and_grad(compiled)(x)
+    assert [each.astype(ms.float32).tolist() for each in (result, gradient)] == [[[3, 8]], [[3, 4, 1, 2]]]
+
+
 def optimizer_over(optimizer_class, values):
     params = [ms.Parameter(ms.Tensor(each.asnumpy().copy()), f"p{n}") for n, each in enumerate(values)]
     special = {"params": params[2:], "lr": 0.03, "amsgrad": True, "maximize": True, "betas": (0.8, 0.5)}

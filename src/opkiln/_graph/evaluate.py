@@ -156,6 +156,7 @@ class Evaluator:
         form = self._program.forms[position]
         if tensor is None:
             return self._ops.broadcast(self._ops.scalar(0, self._types[node.kind]), self._shapes.sizes(form.shape))
+        tensor = self._ops.astype(tensor, self._types[node.kind])  # first, as MindSpore cannot slice all 16-bit ones
         if form.per_row:
             tensor = tensor.reshape(self._shapes.sizes(form.shape))
         elif form.paired:
@@ -163,7 +164,7 @@ class Evaluator:
         elif form.parts > 1:
             width = tensor.shape[-1] // form.parts
             tensor = tensor[..., part * width : (part + 1) * width]
-        return self._ops.astype(tensor, self._types[node.kind])
+        return tensor
 
     def _compute(self, node: Node, inputs: list[Any], scalars: Sequence[float]) -> Any:
         ops, shapes, dtype = self._ops, self._shapes, self._types[node.kind]
