@@ -62,7 +62,8 @@ def check(op, target, compiled):
     assert main_paths
     for (_, name), body in main_paths.items():
         # The first of these reads nothing. The second reads just the bytes that fill a 16-byte store.
-        access = "st" if re.search(r"okl_(quantize_rows_backward|dequantize_rows_forward)", name) else "ld"
+        only_stores = {"quantize": "okl_backward", "dequantize": "okl_forward"}
+        access = "st" if op in only_stores and only_stores[op] in name else "ld"
         assert re.search(rf"{access}\.global\S*\.v4\.[buf]32", body), name
 
     needed, offered = dynamic_section(library)
