@@ -27,12 +27,11 @@ import opkiln
 from opkiln import lang as kl
 from opkiln._build import cache
 from opkiln._cli import cache as cache_command
-from opkiln._graph import limits
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from large_graphs import GRAPHS
 
-GRAPH_SIZES = (48, 480, limits.MOST_VALUES - 96)  # Adam has about as many values as the first
+GRAPH_SIZES = (48, 480, 4000)  # Adam has about as many values as the first; the last nears the limit on reductions
 LIST_LENGTHS = (300, 3000, 30000)  # a 7B model has about as many tensors as the first
 CACHE_ENTRIES = (100, 1000)
 _LEAK_BYTES = 4 << 20  # 8 bytes for each of half a million calls
