@@ -13,7 +13,7 @@ from opkiln._inspection import explain
 from opkiln._op import Op, OpLike, intercepted
 from opkiln._runtime.arguments import Arguments
 from opkiln._runtime.calls import PlainCall
-from opkiln._runtime.recording import Tape
+from opkiln._runtime.recording import Recording
 
 # One unit in the last place relative to the value, the smallest subnormal, and the largest value.
 _FORMATS = {
@@ -109,9 +109,9 @@ def _compare_gradients(op: Op, arguments: Arguments, values: Sequence[Any], rout
     copies = list(values)
     for position in arguments.tensor_positions:
         copies[position] = adapter.copy(values[position])  # which the framework's autograd does not watch
-    call = op._dispatcher.plan(adapter, copies)
+    recording = Recording(op._dispatcher.plan(adapter, copies), wanted)
     tensors, scalars = arguments.tensors(copies), arguments.numbers(arguments.scalars(values))
-    made = call.forward(tensors, scalars, True)
+    results, kept = recording.forward(tensors, scalars)
     normal = np.random.default_rng(0).standard_normal
     cotangents = [
         adapter.from_numpy(normal(arguments.shapes.tensor_sizes(each.form)), each.dtype, arguments.device)
@@ -119,11 +119,11 @@ def _compare_gradients(op: Op, arguments: Arguments, values: Sequence[Any], rout
         else None
         for each in arguments.buffers[len(tensors) :][: len(program.results)]
     ]
-    tape = Tape(program, call.reads(wanted))
-    gradients = call.backward(tape.restored(tape.kept([*tensors, *made]), cotangents), scalars, wanted)
+    found = recording.backward(kept, cotangents, scalars)
+    gradients = [found[position] for position in wanted]
 
     # Terms cancel in most gradients, so each element's tolerance grows by a bound on float32's rounding.
-    given = [*tensors, *cotangents, *made[: len(program.results)]]
+    given = [*tensors, *cotangents, *results]
     derived = autodiff.backward(program).gradients
     references = BoundedEvaluator(program, arguments.shapes, arguments.variant.dtypes).bounded(
         [(derived[position], program.inputs[position].form) for position in wanted],

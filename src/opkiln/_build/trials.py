@@ -12,7 +12,7 @@ from opkiln._build import folders, notes
 from opkiln._errors import BuildError
 
 _SECONDS = 30
-_SECTION = "compilers"
+SECTION = "compilers"
 
 
 class Unusable(Exception):
@@ -46,7 +46,7 @@ def stamps(programs: Iterable[str | Path]) -> list[tuple[int, ...]]:
 
 def forget(key: str = "*") -> None:
     """After a failed build: a compiler can lose its linker or headers while its own file stays the same."""
-    for passed in (folders.writable_root() / _SECTION).glob(f"{key}.json"):
+    for passed in (folders.writable_root() / SECTION).glob(f"{key}.json"):
         with contextlib.suppress(OSError):
             passed.unlink()
 
@@ -58,7 +58,7 @@ def remembered(key: str, attempt: Callable[[Path], Any], holds: Callable[[Any], 
 
 def _remembered(key: str, attempt: Callable[[Path], Any], holds: Callable[[Any], bool]) -> Any:
     def stored() -> list[Any]:
-        return list(islice(filter(holds, notes.read(_SECTION, key)), 1))
+        return list(islice(filter(holds, notes.read(SECTION, key)), 1))
 
     if found := stored():
         return found[0]
@@ -69,7 +69,7 @@ def _remembered(key: str, attempt: Callable[[Path], Any], holds: Callable[[Any],
         with locking.exclusive(key, "a trial library", stored), folders.private_folder() as folder:
             if found := stored():
                 return found[0]
-            notes.write(_SECTION, key, answer := attempt(folder))
+            notes.write(SECTION, key, answer := attempt(folder))
             return answer
     except OSError as error:
         from opkiln._build.obtain import space_advice

@@ -20,7 +20,6 @@ from opkiln._version import VERSION
 
 _QUICK_FAILURE = 0.2  # seconds. One that costs less is simply tried again
 _FAILURE_LASTS = 3600
-_SECTION = "compilers"  # of the cache, where trials keep their answers
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH")
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 _IMPORT_SETTINGS = ("LD_LIBRARY_PATH", "LD_PRELOAD", "ASCEND_HOME_PATH", "ASCEND_OPP_PATH", _AUTOLOAD)
@@ -48,8 +47,8 @@ class Watcher(trials.Watcher):
 
     def _answer(self, key: str, ask: Callable[[], Any]) -> Any:
         failure_key = key_of("failure", key, list(map(_settings.setting, _SEARCH_PATHS)))
-        if not self._retries_failures and not list(notes.read(_SECTION, key)):
-            for failure in notes.read(_SECTION, failure_key):
+        if not self._retries_failures and not list(notes.read(trials.SECTION, key)):
+            for failure in notes.read(trials.SECTION, failure_key):
                 had_as_long = failure["seconds"] >= self.seconds or not failure["timed_out"]
                 if had_as_long and 0 <= time.time() - failure["at"] < _FAILURE_LASTS:
                     self.recalled_a_failure = True
@@ -64,7 +63,7 @@ class Watcher(trials.Watcher):
             if (took := time.monotonic() - started) > _QUICK_FAILURE:
                 failure = {"problem": str(problem), "seconds": self.seconds, "timed_out": took >= self.seconds}
                 with contextlib.suppress(OSError):
-                    notes.write(_SECTION, failure_key, failure | {"at": time.time()})
+                    notes.write(trials.SECTION, failure_key, failure | {"at": time.time()})
             return problem
 
     def weighed(self, candidate: str, verdict: Literal["taken", "refused", "not needed"], reason: str) -> None:
