@@ -15,8 +15,8 @@ from opkiln._build import compilers, templates
 from opkiln._build.obtain import obtain
 from opkiln._build.plan import BuildPlan, Recipe, Step, Wanted, key_of
 from opkiln._errors import BuildError, SettingError
-from opkiln._graph.buffers import ABI_VERSION
 from opkiln._runtime.library import Launcher, Library
+from opkiln._version import ABI_VERSION
 
 from . import targets
 

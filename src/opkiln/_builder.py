@@ -15,10 +15,10 @@ from opkiln._build.obtain import look_up, obtain
 from opkiln._build.plan import BuildPlan, Recipe, Wanted, key_of
 from opkiln._buildable import Buildable
 from opkiln._errors import ArgumentError, OpNotImplementedError
-from opkiln._graph.buffers import ABI_VERSION
 from opkiln._language.definition import Definition, Variant
 from opkiln._op import Op, OpLike
 from opkiln._runtime.library import Library
+from opkiln._version import ABI_VERSION
 
 if TYPE_CHECKING:
     from opkiln._adapters import Adapter

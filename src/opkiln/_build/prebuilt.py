@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from opkiln._build.cache import Entry, checksum
 from opkiln._build.plan import Recipe, Wanted, file_digest
-from opkiln._graph.buffers import ABI_VERSION
+from opkiln._version import ABI_VERSION
 from opkiln._version import VERSION
 
 FORMAT = 1

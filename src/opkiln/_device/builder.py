@@ -18,8 +18,8 @@ from opkiln._errors import ArgumentError, BuildError, CannotBuildError, OpkilnEr
 
 if TYPE_CHECKING:
     from opkiln._adapters import Adapter
+    from opkiln._build.toolchains import Proven
     from opkiln._device.emulation import Emulator
-    from opkiln._device.toolchains import Proven
     from opkiln._lowering.library import LibrarySource
     from opkiln._op import Op, OpLike
     from opkiln._runtime.arguments import Arguments
@@ -120,7 +120,7 @@ class DeviceOpBuilder(DeviceHooks):
         return emulator
 
     def _toolchain(self) -> Proven:
-        from opkiln._device.toolchains import first_working
+        from opkiln._build.toolchains import first_working
 
         return first_working(self.toolchains(), f"trial{self.family().suffix}", self.trial_source, self.remedy)
 
@@ -154,7 +154,8 @@ class DeviceOpBuilder(DeviceHooks):
         return key_of(toolchain, self.family()._digest())
 
     def _plan(self, source: LibrarySource) -> BuildPlan:
-        from opkiln._device import emulation, toolchains
+        from opkiln._build import toolchains
+        from opkiln._device import emulation
 
         files = self._render(source)
         sources = [name for name in files if name.startswith("kernels")]

@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opkiln import _settings
-from opkiln._build import templates
+from opkiln._build import templates, toolchains
 from opkiln._build.plan import BuildPlan, Recipe, key_of
-from opkiln._device import toolchains
+from opkiln._build.toolchains import Proven, Toolchain
 from opkiln._device.launcher import LauncherWithWorkspace
-from opkiln._device.toolchains import Proven, Toolchain
 from opkiln._errors import DeviceError
 from opkiln._runtime.library import Context, Function, Library
 

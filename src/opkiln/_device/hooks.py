@@ -15,8 +15,8 @@ from opkiln._builder import OpBuilder
 from opkiln._errors import CannotBuildError
 
 if TYPE_CHECKING:
+    from opkiln._build.toolchains import Toolchain
     from opkiln._device.emulation import Emulator
-    from opkiln._device.toolchains import Toolchain
     from opkiln._families import Family
 
 

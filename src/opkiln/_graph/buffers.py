@@ -6,8 +6,6 @@ from typing import Literal, NamedTuple
 from opkiln._dtypes import DEFAULTS
 from opkiln._graph.program import Form, Program, resolve_dtype
 
-ABI_VERSION = 1
-
 Direction = Literal["forward", "backward"]
 
 

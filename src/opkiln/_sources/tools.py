@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opkiln import _settings
+from opkiln._build.toolchains import Proven
 from opkiln._builder import OpBuilder
 from opkiln._device.builder import DeviceOpBuilder
-from opkiln._device.toolchains import Proven
 from opkiln._errors import ArgumentError, CannotBuildError
 from opkiln._sources import flags, hosts, torch_build
 from opkiln._sources.flags import Flag

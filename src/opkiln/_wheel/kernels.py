@@ -11,10 +11,9 @@ from opkiln import _settings
 from opkiln._build import prebuilt
 from opkiln._build.cache import checksum
 from opkiln._errors import BuildError
-from opkiln._graph.buffers import ABI_VERSION
 from opkiln._op import OpLike
 from opkiln._sources.builder import SourceBuilder
-from opkiln._version import VERSION
+from opkiln._version import ABI_VERSION, VERSION
 from opkiln._wheel import compiling, platforms, selection
 
 
