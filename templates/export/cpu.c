@@ -1,7 +1,7 @@
 /* Runs a call on the CPU: chooses its tier, and supplies its threads and its workspace. */
 #include <stdlib.h>
 
-#include "front.h"
+#include "okl_call.h"
 #include "tiers.h"
 
 #define STACK_WORKSPACE 16384

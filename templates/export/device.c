@@ -1,5 +1,5 @@
 /* Runs a call on a device, through the library that the vendor's compiler made. */
-#include "front.h"
+#include "okl_call.h"
 #include "tiers.h"
 
 const char *okl_default_target(void) { return OKL_TARGET; }

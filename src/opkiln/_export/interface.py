@@ -1,4 +1,4 @@
-"""An op as a C function: its declaration, its comment, and the tables of templates/export/front.h."""
+"""An op as a C function: its declaration, its comment, and the tables of templates/export/okl_call.h."""
 
 import inspect
 import re
@@ -7,17 +7,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from opkiln._build.templates import c_string
-from opkiln._errors import ArgumentError
 from opkiln._export import names
-from opkiln._graph.buffers import Buffer, buffers
 from opkiln._graph.program import Program
 from opkiln._language.definition import Definition, Variant
 from opkiln._language.signature import REQUIRED, Parameter
 from opkiln._lowering import c_text
 from opkiln._lowering.library import Export
 from opkiln._lowering.schedule import Routine, schedule
+from opkiln._runtime import descriptors
 
-_MOST_TENSORS = 64  # OKL_MOST_TENSORS
 _COMMENT_WIDTH = 114
 _SCALAR_TYPES = {"float": "double", "int": "int64_t", "bool": "bool"}
 _KINDS = {"float": "OKL_FLOAT", "int": "OKL_INT", "bool": "OKL_TRUTH"}
@@ -92,8 +90,8 @@ class CVariant(NamedTuple):
     key: list[str]
     program: Program
     routine: Routine
-    buffers: list[tuple[Buffer, str, bool]]  # with its name for messages, and whether it is written
-    guide: int
+    descriptor: list[list[int]]
+    labels: list[str]  # of its buffers, for messages
     symbol: str
     symbols: list[str]  # that one, as each tier has it
 
@@ -111,8 +109,6 @@ class Function:
         self._definition, self._composites = definition, composites
         self.number, self.op_name, self.stem = number, definition.name, names.stem(definition.name)
         self.name = f"{library}_{self.stem}"
-        if sum(each.role == "tensor" for each in definition.signature.parameters) > _MOST_TENSORS:
-            raise ArgumentError(f"{definition.name} cannot be exported: it has more than {_MOST_TENSORS} tensors.")
         count = max(len(definition.program(variant.structure).results) for variant in variants)
         self.results = ["result"] if count == 1 else [f"result{n}" for n in range(count)]
         taken: set[str] = set()
@@ -129,16 +125,12 @@ class Function:
         for position, choice in zip(signature.structural, variant.structure, strict=True):
             if signature.parameters[position].role == "option":
                 key[position] = str(1 + signature.parameters[position].choices.index(choice))
-        passed, inputs = buffers(program, variant.dtypes, "forward"), len(program.inputs)
-        labelled = [
-            (each, self.results[n - inputs], True) if each.role == "result" else (each, each.name, n in program.updates)
-            for n, each in enumerate(passed)
-        ]
-        # As KernelCall chooses it.
-        guide = next(iter(program.updates)) if program.updates else inputs if passed[inputs].form.shape.columns else 0
         routine = schedule(program, variant.dtypes, "forward")
+        descriptor = descriptors.words(program, routine.buffers, routine.extents, routine.has_rows, routine.has_columns)
+        results = iter(self.results)
+        labels = [next(results) if buffer.role == "result" else buffer.name for buffer in routine.buffers]
         title = names.commented(self._definition.describe(variant))
-        return CVariant(title, key, program, routine, labelled, guide, symbol, [symbol + each for each in suffixes])
+        return CVariant(title, key, program, routine, descriptor, labels, symbol, [symbol + end for end in suffixes])
 
     @property
     def exports(self) -> list[Export]:
@@ -170,7 +162,7 @@ class Function:
         yield [f"{name:{width}}  {text}" for name, text in rows]
         lines = ["Variants, with their results' dtypes:" if self.results else "Variants:"]
         for each in self.variants:
-            made = ", ".join(buffer.dtype for buffer, _, _ in each.buffers if buffer.role == "result")
+            made = ", ".join(buffer.dtype for buffer in each.routine.buffers if buffer.role == "result")
             lines.append(f"  {each.title}{made and f' -> {made}'}")
         yield lines
 

@@ -10,7 +10,8 @@ from opkiln._export.interface import Function
 from opkiln._export.names import stem
 from opkiln._lowering.library import LibrarySource
 
-_FRONT = ("opkiln.h", "front.h", "front.c", "shapes.c", "layout.c", "overlap.c")
+_FRONT = ("abi.h", "front/front.h", "front/shapes.c", "front/layout.c", "front/overlap.c")
+_CALL = ("export/opkiln.h", "export/okl_call.h", "export/call.c")
 _NOTHING = LibrarySource([], {})
 _AVX2 = ("AVX2", "FMA3", "F16C")
 # The tiers that templates/export/cpu.c can tell apart, for each architecture, with the features that they need.
@@ -42,7 +43,7 @@ def _front(
     name: str, host: OpBuilder, public: Sequence[str], files: dict[str, str], steps: list[Step], libraries: list[str]
 ) -> BuildPlan:
     """Compiles the front end for the `host`, and links it with what `steps` make."""
-    files = files | _texts("abi.h", *(f"export/{each}" for each in _FRONT))
+    files = files | _texts(*_FRONT, *_CALL)
     files["exports.map"] = "{\n  global:\n" + "".join(f"    {each};\n" for each in public) + "  local: *;\n};\n"
     base = host._plan(_NOTHING)
     compiler = _compiler(base)

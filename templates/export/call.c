@@ -1,5 +1,5 @@
 /* Checks a call, finds its variant, and hands it to the kernel. It keeps nothing between calls. */
-#include "front.h"
+#include "okl_call.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
@@ -21,7 +21,7 @@ void okl_say(okl_call *call, const char *format, ...) {
     va_end(values);
 }
 
-void okl_say_sizes(okl_call *call, int32_t rank, const int64_t *sizes) {
+static void say_sizes(okl_call *call, int32_t rank, const int64_t *sizes) {
     okl_say(call, "(");
     for (int32_t axis = 0; axis < rank; axis++) okl_say(call, "%s%" PRId64, axis ? ", " : "", sizes[axis]);
     okl_say(call, rank == 1 ? ",)" : ")");
@@ -40,7 +40,7 @@ static opkiln_status check_shape(okl_call *call, const char *name, const opkiln_
 }
 
 static opkiln_status check_memory(okl_call *call, const char *name, const opkiln_tensor *tensor) {
-    if (!okl_count(tensor->rank, tensor->sizes)) return OPKILN_OK;
+    if (okl_is_empty(&(okl_tensor){.rank = tensor->rank, .sizes = tensor->sizes})) return OPKILN_OK;
     if (!tensor->data && !call->context->dry_run) return OKL_REFUSE(call, "the data of '%s' is NULL.", name);
     if ((uintptr_t)tensor->data % opkiln_element_size(tensor->dtype))
         return OKL_REFUSE(call, "the data of '%s' is not aligned to its element size.", name);
@@ -89,6 +89,38 @@ static opkiln_status refuse_variant(okl_call *call, const int32_t *key) {
     return OPKILN_NO_VARIANT;
 }
 
+static void say_input(okl_call *call, int32_t input, const char *between) {
+    okl_say(call, "'%s'%s", call->variant->names[input], between);
+    say_sizes(call, call->inputs[input]->rank, call->inputs[input]->sizes);
+}
+
+static opkiln_status refuse_shape(okl_call *call, okl_fit fit, int32_t input) {
+    const okl_descriptor *descriptor = call->variant->descriptor;
+    const int64_t parts = descriptor->buffers[input].parts;
+    say_input(call, input, fit == OKL_WRITTEN_BROADCAST ? " is written in place, so it cannot be broadcast. Its shape is " : " has shape ");
+    if (fit == OKL_UNEVEN) return OKL_REFUSE(call, ", but its last axis must be a multiple of %d.", (int)parts);
+    if (fit == OKL_NOT_PER_ROW) {
+        int64_t rows[OPKILN_MAX_RANK] = {0};
+        int32_t rank = 0;
+        for (int32_t axis = call->domain.rank - 1; axis > 0; axis--) rows[rank++] = call->domain.from_end[axis];
+        okl_say(call, ", but needs one value per row: shape ");
+        say_sizes(call, rank, rows);
+        return OKL_REFUSE(call, ".");
+    }
+    if (fit == OKL_OTHER_WIDTH) okl_say(call, ", but its last axis must have length %" PRId64, call->domain.from_end[0] * parts);
+    okl_say(call, fit == OKL_NO_BROADCAST ? ", which does not broadcast with " : ", beside ");
+    for (int32_t n = 0, said = 0; n < descriptor->input_count; n++) {
+        if (n == input) continue;
+        if (said++) okl_say(call, ", ");
+        say_input(call, n, " ");
+    }
+    for (int32_t n = 0, cuts = 0; fit == OKL_NO_BROADCAST && n < descriptor->input_count; n++)
+        if (descriptor->buffers[n].parts > 1)
+            okl_say(call, "%s '%s' into %d", cuts++ ? "," : ". The op cuts the last axis of", call->variant->names[n],
+                    (int)descriptor->buffers[n].parts);
+    return OKL_REFUSE(call, ".");
+}
+
 /* Everything that depends only on dtypes, shapes and options. */
 static opkiln_status begin(okl_call *call, const okl_op *op, opkiln_context *context, const okl_argument *arguments) {
     if (!context || context->size < (int64_t)(offsetof(opkiln_context, error) + sizeof context->error))
@@ -108,13 +140,24 @@ static opkiln_status begin(okl_call *call, const okl_op *op, opkiln_context *con
     }
     for (call->variant = op->variants; memcmp(call->variant->key, key, sizeof key);)
         if (++call->variant == op->variants + op->variant_count) return refuse_variant(call, key);
-    if (okl_broadcast_inputs(call)) return OPKILN_BAD_ARGUMENT;
 
+    okl_tensor shapes[OKL_MOST_INPUTS];
+    int32_t misfit;
+    for (int32_t n = 0; n < inputs; n++) shapes[n] = (okl_tensor){.rank = call->inputs[n]->rank, .sizes = call->inputs[n]->sizes};
+    const okl_fit fit = okl_broadcast(call->variant->descriptor, shapes, &call->domain, &misfit);
+    if (fit) return refuse_shape(call, fit, misfit);
     int64_t count = 1;
-    for (int32_t axis = 0; axis < call->domain.rank; axis++)
-        if (call->domain.of[axis] && (__builtin_mul_overflow(count, call->domain.of[axis], &count) || count > LARGEST))
+    for (const int64_t *length = call->domain.from_end; length < call->domain.from_end + call->domain.rank; length++)
+        if (*length && (__builtin_mul_overflow(count, *length, &count) || count > LARGEST))
             return OKL_REFUSE(call, "its tensors broadcast to more than 2^48 elements.");
     return OPKILN_OK;
+}
+
+static opkiln_tensor made_tensor(const okl_call *call, int32_t number) {
+    const okl_buffer *buffer = &call->variant->descriptor->buffers[number];
+    int64_t room[OKL_DENSE_WORDS(&call->domain)];
+    const okl_tensor dense = okl_dense_tensor(&call->domain, buffer, room);
+    return opkiln_dense(0, buffer->dtype, dense.rank, dense.sizes);
 }
 
 opkiln_status okl_front_describe(const okl_op *op, opkiln_context *context, const okl_argument *arguments,
@@ -122,13 +165,10 @@ opkiln_status okl_front_describe(const okl_op *op, opkiln_context *context, cons
     okl_call call;
     opkiln_status status = begin(&call, op, context, arguments);
     if (status) return status;
-    const okl_buffer *buffers = call.variant->buffers + call.variant->input_count;
-    opkiln_tensor made[call.variant->result_count + 1];
-    for (int32_t n = 0; n < call.variant->result_count; n++) {
-        if (!results[n]) return OKL_REFUSE(&call, "'%s' is NULL.", buffers[n].name);
-        made[n] = okl_made_tensor(&call, &buffers[n]);
-    }
-    for (int32_t n = 0; n < call.variant->result_count; n++) *results[n] = made[n];
+    const int32_t inputs = call.variant->descriptor->input_count, count = call.variant->descriptor->result_count;
+    for (int32_t n = 0; n < count; n++)
+        if (!results[n]) return OKL_REFUSE(&call, "'%s' is NULL.", call.variant->names[inputs + n]);
+    for (int32_t n = 0; n < count; n++) *results[n] = made_tensor(&call, inputs + n);
     return OPKILN_OK;
 }
 
@@ -141,34 +181,32 @@ static opkiln_status check_result(okl_call *call, const char *name, const opkiln
     if (given->rank == needed->rank && !memcmp(given->sizes, needed->sizes, given->rank * sizeof *given->sizes))
         return OPKILN_OK;
     okl_say(call, "'%s' has shape ", name);
-    okl_say_sizes(call, given->rank, given->sizes);
+    say_sizes(call, given->rank, given->sizes);
     okl_say(call, ", but needs ");
-    okl_say_sizes(call, needed->rank, needed->sizes);
+    say_sizes(call, needed->rank, needed->sizes);
     return OKL_REFUSE(call, ".");
 }
 
-static opkiln_status check_overlaps(okl_call *call, const opkiln_tensor *const *tensors, int32_t count) {
-    const okl_buffer *buffers = call->variant->buffers;
-    for (int32_t n = 0; n < count; n++) {
-        if (!buffers[n].written) continue;
-        if (okl_overlaps_itself(tensors[n]))
-            return OKL_REFUSE(call, "'%s' is written, but its elements share memory. Check its strides.", buffers[n].name);
-        for (int32_t other = 0; other < count && tensors[n]->data; other++)
-            if ((other < n || !buffers[other].written) && tensors[other]->data && okl_may_overlap(tensors[n], tensors[other]))
-                return OKL_REFUSE(call, "'%s' is written, but shares memory with '%s'. Give it memory of its own.",
-                                  buffers[n].name, buffers[other].name);
-    }
-    return OPKILN_OK;
+static opkiln_status check_overlaps(okl_call *call, const okl_tensor *tensors, int32_t count) {
+    const okl_descriptor *descriptor = call->variant->descriptor;
+    const okl_tensor *pair[2];
+    okl_access accesses[count];
+    for (int32_t n = 0; n < count; n++)
+        accesses[n] = (okl_access){.tensor = &tensors[n], .is_written = descriptor->buffers[n].written || n >= descriptor->input_count};
+    if (!okl_find_overlap(accesses, count, pair)) return OPKILN_OK;
+    const char *written = call->variant->names[pair[0] - tensors], *other = call->variant->names[pair[1] - tensors];
+    if (pair[0] == pair[1]) return OKL_REFUSE(call, "'%s' is written, but its elements share memory. Check its strides.", written);
+    return OKL_REFUSE(call, "'%s' is written, but shares memory with '%s'. Give it memory of its own.", written, other);
 }
 
-static opkiln_status launch(okl_call *call, const okl_argument *arguments, const opkiln_tensor *const *tensors) {
-    const okl_variant *variant = call->variant;
+static opkiln_status launch(okl_call *call, const okl_argument *arguments, const okl_tensor *tensors) {
+    const okl_descriptor *descriptor = call->variant->descriptor;
     opkiln_context *context = call->context;
-    int64_t layout[okl_layout_words(variant)];
-    okl_word item[1 + variant->buffer_count + call->op->parameter_count], *word = item;
-    okl_write_layout(call, tensors, layout);
+    int64_t layout[okl_most_layout_words(descriptor, &call->domain)];
+    okl_word item[1 + descriptor->buffer_count + call->op->parameter_count], *word = item;
+    okl_write_layout(descriptor, &call->domain, tensors, layout);
     word++->layout = layout;
-    for (int32_t n = 0; n < variant->buffer_count; n++) word++->address = tensors[n]->data;
+    for (int32_t n = 0; n < descriptor->buffer_count; n++) word++->address = tensors[n].data;
     for (int32_t n = 0; n < call->op->parameter_count; n++)
         if (call->op->parameters[n].role == OKL_SCALAR && !arguments[n].absent) *word++ = arguments[n].word;
 
@@ -201,25 +239,30 @@ opkiln_status okl_front_run(const okl_op *op, opkiln_context *context, const okl
     if (context->workspace_size < 0) return OKL_REFUSE(&call, "the context's workspace_size is negative.");
     context->workspace_needed = 0;
 
-    const okl_variant *variant = call.variant;
-    const int32_t inputs = variant->input_count, given = inputs + variant->result_count;
-    const opkiln_tensor *tensors[variant->buffer_count];
-    opkiln_tensor made[variant->buffer_count - inputs + 1];
-    for (int32_t n = 0; n < variant->buffer_count; n++) {
-        const char *name = variant->buffers[n].name;
-        if (n >= inputs) made[n - inputs] = okl_made_tensor(&call, &variant->buffers[n]);
-        tensors[n] = n < inputs ? call.inputs[n] : n < given ? results[n - inputs] : &made[n - inputs];
-        if (n >= inputs && n < given && check_result(&call, name, tensors[n], &made[n - inputs])) return OPKILN_BAD_ARGUMENT;
-        if (n < given && check_memory(&call, name, tensors[n])) return OPKILN_BAD_ARGUMENT;
+    const okl_descriptor *descriptor = call.variant->descriptor;
+    const int32_t inputs = descriptor->input_count, given = inputs + descriptor->result_count;
+    okl_tensor tensors[descriptor->buffer_count];
+    int64_t room[descriptor->buffer_count][OKL_DENSE_WORDS(&call.domain)];
+    for (int32_t n = 0; n < given; n++) {
+        const char *name = call.variant->names[n];
+        const opkiln_tensor *tensor = n < inputs ? call.inputs[n] : results[n - inputs];
+        if (n >= inputs) {
+            const opkiln_tensor needed = made_tensor(&call, n);
+            if (check_result(&call, name, tensor, &needed)) return OPKILN_BAD_ARGUMENT;
+        }
+        if (check_memory(&call, name, tensor)) return OPKILN_BAD_ARGUMENT;
+        tensors[n] = (okl_tensor){tensor->data, tensor->rank, opkiln_element_size(tensor->dtype), tensor->sizes, room[n]};
+        for (int32_t axis = 0; axis < tensor->rank; axis++) /* the stride of a single element may be anything */
+            room[n][axis] = tensor->sizes[axis] > 1 ? tensor->strides[axis] * tensors[n].element_size : 0;
     }
-    if (!okl_count(call.domain.rank, call.domain.of)) {
+    for (int32_t n = given; n < descriptor->buffer_count; n++) tensors[n] = okl_dense_tensor(&call.domain, &descriptor->buffers[n], room[n]);
+    if (!okl_elements(&call.domain, call.domain.all)) {
         for (int32_t n = inputs; n < given; n++)
-            if (okl_count(tensors[n]->rank, tensors[n]->sizes))
-                return OKL_REFUSE(&call, "its tensors are empty but '%s' is not, and no kernel does that.",
-                                  variant->buffers[n].name);
+            if (!okl_is_empty(&tensors[n]))
+                return OKL_REFUSE(&call, "its tensors are empty but '%s' is not, and no kernel does that.", call.variant->names[n]);
         return OPKILN_OK;
     }
-    if (variant->has_columns && call.domain.rank && call.domain.of[call.domain.rank - 1] > INT32_MAX)
+    if (!okl_columns_fit(descriptor, &call.domain))
         return OKL_REFUSE(&call, "it uses the column index, so rows must be shorter than 2^31.");
     return check_overlaps(&call, tensors, given) ? OPKILN_BAD_ARGUMENT : launch(&call, arguments, tensors);
 }

@@ -1,0 +1,42 @@
+"""One direction of one variant, as the okl_descriptor of templates/front/front.h."""
+
+import struct
+from collections.abc import Iterable, Sequence
+
+from opkiln._dtypes import SIZES
+from opkiln._graph.buffers import Buffer
+from opkiln._graph.nodes import Shape
+from opkiln._graph.program import Program
+
+# The numbers of templates/export/opkiln.h. No kernel takes float64, but it is checked for overlap.
+_DTYPES = ("float32", "float16", "bfloat16", "int8", "uint8", "int16", "int32", "int64", "bool", "float64")
+DTYPE_CODES = {name: code for code, name in enumerate(_DTYPES, 1)}
+_MEASURES = ("width", "count", "given")
+
+
+def _buffer(buffer: Buffer, is_written: bool) -> list[int]:
+    form, dtype = buffer.form, buffer.dtype
+    flags = form.paired, form.per_row, is_written, buffer.role == "gradient"
+    return [*form.shape, form.parts, *map(int, flags), DTYPE_CODES[dtype], SIZES[dtype]]
+
+
+def _extent(measure: str, shape: Shape) -> list[int]:
+    subject = [shape.rows.bit_length() - 1, 0, 0] if measure == "given" else [0, *shape]
+    return [_MEASURES.index(measure), *subject]
+
+
+def words(
+    program: Program,
+    buffers: Sequence[Buffer],
+    extents: Iterable[tuple[str, Shape]] = (),
+    has_rows: bool = False,
+    has_columns: bool = False,
+) -> list[list[int]]:
+    """A list for each struct. The last three come from a library, and checking shapes needs none of them."""
+    asked = [_extent(*extent) for extent in extents]
+    head = [len(program.inputs), len(program.results), len(buffers), len(asked), int(has_rows), int(has_columns)]
+    return [head, *(_buffer(buffer, n in program.updates) for n, buffer in enumerate(buffers)), *asked]
+
+
+def packed(structs: Iterable[Sequence[int]]) -> bytes:
+    return b"".join(struct.pack(f"={len(fields)}q", *fields) for fields in structs)
