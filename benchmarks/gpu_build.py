@@ -43,7 +43,7 @@ def main() -> None:
         os.environ["OPKILN_CACHE_DIR"] = str(folder / "cache")
         (folder / "trivial.cu").write_text(TRIVIAL)
         started = time.perf_counter()
-        toolchain = opkiln.get_builder(options.ops[0], "cuda", options.target)._toolchain().toolchain
+        toolchain = opkiln.get_builder(options.ops[0], "cuda", options.target)._backend.toolchain().toolchain
         choosing = time.perf_counter() - started
         codes = [word for word in toolchain.compiler if word.startswith("-gencode")]
         trivial = [*toolchain.compiler[:3], *codes, "-Xcompiler=-fPIC", "-shared", "trivial.cu", "-o", "trivial.so"]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 import sys
 from abc import abstractmethod
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
@@ -71,15 +72,23 @@ class GPUOpBuilder(DeviceOpBuilder):
         built = torch_built_with(cls.torch_build)
         return {"torch's runtime": built or cls._idle_gpus() or "none"}
 
+    # torch's public ways to these two are Python, and each takes as long as a launch.
+
     @classmethod
-    def on_device(cls, index: int) -> AbstractContextManager[Any]:
-        module = cls.torch_module()
-        # The same as `device`, without parsing its argument.
-        guard: AbstractContextManager[Any] = getattr(module, "_DeviceGuard", module.device)(index)
-        return guard
+    def _raw(cls, name: str) -> Any:
+        return getattr(getattr(sys.modules.get("torch"), "_C", None), f"_{cls.device_type}_{name}", None)
+
+    @classmethod
+    def _stream_reader(cls, index: int) -> Callable[[], int]:
+        read = cls._raw("getCurrentRawStream") if cls._inherits("stream", GPUOpBuilder) else None
+        return partial(read or cls.stream, index)
+
+    @classmethod
+    def _current_reader(cls) -> Callable[[], int] | None:
+        public = super()._current_reader()
+        return public and (cls._raw("getDevice") or public)
 
     @classmethod
     def stream(cls, index: int) -> int:
-        # The public way makes a Stream object, which takes as long as a launch.
-        read = getattr(getattr(sys.modules["torch"], "_C", None), f"_{cls.device_type}_getCurrentRawStream", None)
+        read = cls._raw("getCurrentRawStream")
         return int(read(index)) if read else super().stream(index)

@@ -4,6 +4,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+from intercepting import counted_launches
 from opkiln import _settings
 
 settings.register_profile(
@@ -35,3 +36,10 @@ def _seeded():
 @pytest.fixture
 def allow_fallback(monkeypatch):
     monkeypatch.delenv("OPKILN_FALLBACK")
+
+
+@pytest.fixture
+def launches():
+    """The number of items in each launch so far."""
+    with counted_launches() as counts:
+        yield counts

@@ -1,4 +1,4 @@
-"""Runs ops on torch tensors with their kernels in another process, which may be an emulated CPU.
+"""Runs ops with their kernels in another process, which may be an emulated CPU.
 
 A request to tests/toolchains/server.c is a library, a symbol, regions of memory, and one item's words,
 each as a region's number (or -1) and an offset. The reply is a status, a message and the regions.
@@ -9,11 +9,10 @@ import struct
 
 from opkiln.builders import CPUOpBuilder
 
-import opkiln
-from opkiln._adapters.torch import TorchAdapter
+from intercepting import address_of, refuse
+from opkiln._backend.emulation import _spans
 from opkiln._build.obtain import obtain
-from opkiln._runtime import kernel_call
-from opkiln._runtime.library import BAD_DATA, ZEROS, Launcher, Library
+from opkiln._runtime.library import Library
 
 _REPLY = struct.Struct("=q256s")
 
@@ -22,49 +21,48 @@ def _counted(data):
     return struct.pack("=q", len(data)) + data
 
 
-class RemoteLauncher(Launcher):
-    """An item holds bare addresses, so this watches where layouts and tensors lie to know their extent."""
+def _regions(interface, words):
+    """The start and end of the layout, and of all the memory that the item may touch."""
+    rank = ctypes.c_int64.from_address(words[0] + 8).value
+    layout_words = 2 + rank + len(interface["extents"]) + len(interface["operands"]) * (6 + rank)
+    merged = []
+    for start, size, _ in sorted([(words[0], 8 * layout_words, 0), *_spans(interface, words)]):
+        if merged and start < merged[-1][1]:
+            merged[-1][1] = max(merged[-1][1], start + size)
+        else:
+            merged.append([start, start + size])
+    return merged
 
-    def __init__(self, server, patch):
-        self._server = server
-        self._layouts = [ZEROS]
-        self._storages = []
-        make_layout, addresses = kernel_call.make_layout, TorchAdapter()._addresses
 
-        def watched_layout(*args):
-            self._layouts.append(make_layout(*args))
-            return self._layouts[-1]
+class _RemoteLibrary(Library):
+    def __init__(self, recipe, server):
+        self.entry, self._server = obtain(recipe), server
 
-        def watched_addresses(_, tensors):
-            self._storages += [tensor.untyped_storage() for tensor in tensors]
-            return addresses(tensors)
+    def address(self, symbol):
+        exports = self.entry.manifest["exports"].values()
+        [interface] = [found for variant in exports for found in variant.values() if found["symbol"] == symbol]
+        return address_of(lambda *arguments: self._launch(interface, *arguments))
 
-        patch.setattr(kernel_call, "make_layout", watched_layout)
-        patch.setattr(TorchAdapter, "_addresses", watched_addresses)
-
-    def launch(self, function, count, items):
-        assert count.value == 1, "lists are not shipped"
-        words = struct.unpack(f"={len(items) // 8}q", items)
-        sizes = {storage.data_ptr(): storage.nbytes() for storage in self._storages}
-        sizes |= {ctypes.addressof(a): ctypes.sizeof(a) for a in self._layouts if ctypes.addressof(a) in words}
-        regions = list(sizes.items())
+    def _launch(self, interface, context, count, items):
+        assert count == 1, "lists are not shipped"
+        words = items[: interface["item_words"]]
+        regions = _regions(interface, words)
 
         def relative(word):
-            inside = ((n, word - start) for n, (start, size) in enumerate(regions) if 0 <= word - start < size)
+            inside = ((n, word - start) for n, (start, end) in enumerate(regions) if start <= word < end)
             return struct.pack("=2q", *next(inside, (-1, word)))
 
-        request = [_counted(name.encode()) for name in function.call]
-        request += [struct.pack("=q", len(regions)), *(_counted(ctypes.string_at(*each)) for each in regions)]
+        request = [_counted(name.encode()) for name in (str(self.entry.library), interface["symbol"])]
+        request += [struct.pack("=q", len(regions))]
+        request += [_counted(ctypes.string_at(start, end - start)) for start, end in regions]
         request += [struct.pack("=q", len(words)), *map(relative, words)]
         self._server.stdin.write(b"".join(request))
         self._server.stdin.flush()
         status, message = _REPLY.unpack(self._receive(_REPLY.size))
-        for start, size in regions:
-            ctypes.memmove(start, self._receive(size), size)
-        self._storages = []
-        if status == BAD_DATA:
-            raise opkiln.DataError(message.rstrip(b"\0").decode())
-        assert status == 0, message
+        for start, end in regions:
+            if (after := self._receive(end - start)) != ctypes.string_at(start, end - start):
+                ctypes.memmove(start, after, end - start)
+        return refuse(context, status, message)
 
     def _receive(self, size):
         data = self._server.stdout.read(size)
@@ -72,22 +70,9 @@ class RemoteLauncher(Launcher):
         return data
 
 
-class _RemoteLibrary(Library):
-    def __init__(self, recipe):
-        self.entry = obtain(recipe)
-        self.handle = self
+def remote_builder(op, target, server):
+    class Remote(CPUOpBuilder._backend_class):
+        def library(self, definition, variant, verbose=False):
+            return variant and _RemoteLibrary(self.recipe(definition, variant), server)
 
-    def __getattr__(self, symbol):
-        return str(self.entry.library), symbol
-
-
-class RemoteBuilder(CPUOpBuilder):
-    def __init__(self, op, target, launcher):
-        super().__init__(op, target)
-        self._remote = launcher
-
-    def _library(self, op, variant, verbose=False):
-        return variant and _RemoteLibrary(self._recipe(op, variant))
-
-    def _launcher(self, adapter, device):
-        return self._remote
+    return type("RemoteBuilder", (CPUOpBuilder,), {"_backend_class": Remote})(op, target)

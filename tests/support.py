@@ -7,6 +7,8 @@ import textwrap
 
 import torch
 
+from opkiln._runtime import _binder
+
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 
 # Half a unit in the last place: all that one rounding of an exact result may cost.
@@ -34,6 +36,14 @@ def assert_matches(actual, expected, scale=None):
         atol=arithmetic * scale + subnormal,
         equal_nan=True,
     )
+
+
+MISSED = object()
+
+
+def by_the_binder(op, *args, **kwargs):
+    """The call's results if it needs no Python, and else MISSED."""
+    return _binder.call(op._dispatcher.table, lambda args, kwargs: MISSED, args, kwargs)
 
 
 def run_python(code, *args, env=None, check=True, timeout=120):

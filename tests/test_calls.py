@@ -9,14 +9,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from opkiln.builders.cpu.launcher import CPULauncher
 
 import opkiln
 from opkiln import lang as kl
 from opkiln import ops
-from opkiln._adapters import adapter_for
 from opkiln._runtime.kernel_call import KernelCall
-from support import FLOATS, assert_matches, run_python
+from support import FLOATS, MISSED, assert_matches, by_the_binder, run_python
 
 
 @opkiln.op
@@ -27,18 +25,6 @@ def ema(avg: kl.InOut, x: kl.Tensor, decay: float) -> None:
 @opkiln.op(weights=[])
 def stats(x: kl.Tensor, offset: int = 0) -> tuple[kl.Tensor, kl.Tensor]:
     return x + offset, kl.sum(x, axis=None)
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    counts, launch = [], CPULauncher.launch
-
-    def counting(self, call, count, items):
-        counts.append(count.value)
-        launch(self, call, count, items)
-
-    monkeypatch.setattr(CPULauncher, "launch", counting)
-    return counts
 
 
 def test_lists_zip_in_one_launch_for_each_variant(launches):
@@ -73,7 +59,7 @@ def test_a_repeated_call_notices_every_change(allow_fallback):
     x = torch.arange(16.0).view(4, 4)
     for _ in range(3):
         shift(x, 2, False)
-    assert torch.equal(shift._dispatcher.shortcut((x, 3, False)), x + 3)
+    assert torch.equal(by_the_binder(shift, x, 3, False), x + 3)
     for args in ((x.t(), 2, False), (x[:2], 2, False), (x.half(), 2, False), (torch._neg_view(x), 2, False), (x, 2)):
         assert torch.equal(shift(*args), args[0] + 2)
     assert torch.equal(shift(x, 2, True), -x - 2)
@@ -185,76 +171,17 @@ def test_storage_that_has_shrunk_is_an_error_on_every_path(part, kept):
         lambda: ops.swiglu(x, other),
         lambda: torch.autograd.grad(y, x, torch.ones_like(y), retain_graph=True),
         lambda: torch.autograd.grad(y, x, torch.ones_like(y), create_graph=True),
-        lambda: ops.swiglu(data, other),  # by the shortcut
+        lambda: ops.swiglu(data, other),
     ]
     y, needed = ops.swiglu(x, other), 4 * (range(32)[part][-1] + 1)
     memory.untyped_storage().resize_(needed)
     for call in calls:
         call(), call(), call()
-    assert ops.swiglu._dispatcher.shortcut((data, other)) is not None
+    assert by_the_binder(ops.swiglu, data, other) is not MISSED
     memory.untyped_storage().resize_(0 if kept == "nothing" else needed - 1)
     for call in calls:
         with pytest.raises(opkiln.ArgumentError, match=r"('gate'|saved for the backward pass) has no memory"):
             call()
-
-
-class Subclass(torch.Tensor):
-    pass
-
-
-def shrunk(x):
-    x = x.clone()
-    x.untyped_storage().resize_(x.nbytes - 4)
-    return x
-
-
-UNLIKE = {
-    "dtype": torch.Tensor.half,
-    "dtype of the same size": torch.Tensor.int,
-    "shape": lambda x: x[:3],
-    "rank": lambda x: x[None],
-    "strides": torch.t,
-    "device": lambda x: x.to("meta"),
-    "gradient": lambda x: x.clone().requires_grad_(),
-    "negated": torch._neg_view,
-    "symbolic zero": lambda x: torch._efficientzerotensor(x.shape),
-    "functional": torch._to_functional_tensor,
-    "batched": lambda x: torch._C._functorch._add_batch_dim(x[None], 0, 1),
-    "subclass": lambda x: x.as_subclass(Subclass),
-    "sparse": torch.Tensor.to_sparse,
-    "nested": lambda x: torch.nested.nested_tensor(list(x)),
-    "shrunk": shrunk,
-    "numpy": torch.Tensor.numpy,
-    "number": lambda x: 1.0,
-    "none": lambda x: None,
-}
-
-
-@pytest.mark.filterwarnings("ignore:.*nested tensors")
-def test_every_way_to_recognise_a_planned_tensor_agrees():
-    x = torch.randn(4, 4)
-    adapter, many = adapter_for(x), [x] * 70  # the scan in C takes them in groups
-    for _ in range(3):
-        ops.swiglu(x, x)
-    okl_scan = ops.swiglu._dispatcher.plan(adapter, (x, x)).launcher.okl_scan
-    in_c, in_python = adapter._matcher(many, okl_scan), adapter._matcher(many, None)
-    assert (in_c.__module__ != in_python.__module__) == hasattr(x, "__dlpack_c_exchange_api__")
-
-    def verdicts(other):
-        found = [match([*many[1:], other]) for match in (in_c, in_python)]
-        assert all(each is None or list(each) == [x.data_ptr()] * 69 + [other.data_ptr()] for each in found)
-        found.append(ops.swiglu._dispatcher.shortcut((x, other)))
-        return {adapter.fingerprint([other]) == adapter.fingerprint([x]), *(each is not None for each in found)}
-
-    with torch.inference_mode():
-        inferred = x.clone()
-    for alike in (x.clone(), torch.randn(5, 4)[1:], torch.nn.Parameter(x, requires_grad=False), inferred):
-        assert verdicts(alike) == {True}
-    with torch.no_grad():
-        assert verdicts(torch.nn.Parameter(x)) == {True}
-    assert {name: verdicts(change(x)) for name, change in UNLIKE.items()} == {name: {False} for name in UNLIKE}
-    with torch.autograd.forward_ad.dual_level():
-        assert [adapter.fingerprint([x]), in_c(many), ops.swiglu._dispatcher.shortcut((x, x))] == [None] * 3
 
 
 def test_a_write_to_a_lazy_clone_leaves_its_source():
@@ -320,14 +247,11 @@ def test_new_results_are_written_exactly(monkeypatch):
 
     buffers = []
 
-    def allocator(self, sizes, dtype, device):
-        def allocate():
-            buffers.append(torch.full((int(np.prod(sizes)) + 128,), 77.0, dtype=getattr(torch, dtype)))
-            return buffers[-1][64:-64].view(sizes).detach()
+    def allocate(sizes, strides, dtype):
+        buffers.append(torch.full((int(np.prod(sizes)) + 128,), 77.0, dtype=dtype))
+        return buffers[-1][64:-64].view(sizes).detach()
 
-        return allocate
-
-    monkeypatch.setattr(TorchAdapter, "allocator", allocator)
+    monkeypatch.setattr(TorchAdapter, "_maker", lambda self, dtype, device: (allocate, getattr(torch, dtype)))
 
     @opkiln.op(weights=[])
     def normed(x: kl.Tensor, w: kl.Tensor):
@@ -492,5 +416,5 @@ def test_check_finds_where_float32_is_not_enough():
 def test_stored_libraries_keep_their_keys():
     """Caches and prebuilt libraries are found by these. A change here orphans what users have stored."""
     builder = opkiln.get_builder(ema, "cpu", "avx2")
-    assert builder._recipe(ema).op_key == "dcbe4f64a1727cb37abeb87c817cfd57"
-    assert builder._recipe(ops.rms_norm).op_key == "4e9c846cc8b6ed57ac0fa0ecb0e89411"
+    assert builder._backend.recipe(ema._definition).op_key == "dcbe4f64a1727cb37abeb87c817cfd57"
+    assert builder._backend.recipe(ops.rms_norm._definition).op_key == "4e9c846cc8b6ed57ac0fa0ecb0e89411"

@@ -13,7 +13,7 @@ from opkiln.builders.cpu import targets
 import opkiln
 from opkiln import _cli, _registry
 from opkiln import lang as kl
-from opkiln._device import emulation
+from opkiln._backend import emulation
 from opkiln._export import export, plans, variants
 
 OK, BAD_ARGUMENT, NO_VARIANT, NEEDS_WORKSPACE, NO_MEMORY, BAD_DATA = range(6)

@@ -7,6 +7,7 @@ import torch
 
 import opkiln
 from opkiln import lang as kl
+from opkiln._backend.base import libraries_of
 from support import assert_matches
 
 NAN, INF = math.nan, math.inf
@@ -86,7 +87,7 @@ def test_scalars_are_computed_in_double_and_never_rebuild():
     ):
         expected = (-1 if negate else 1) * math.sqrt(1 - float(beta) ** int(step))
         assert corrected(x, beta, step, negate)[0].item() == pytest.approx(expected, rel=1e-7)
-    assert len(corrected._libraries) == 1
+    assert len(libraries_of(corrected._definition)) == 1
 
 
 def test_result_dtypes_and_casts():

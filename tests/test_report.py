@@ -160,7 +160,7 @@ def test_the_json_has_the_documented_shape(machine):
     assert op["verified"]["cases"] > 0
     assert machine.compiles() == 1
     assert backend["ops"]["rope"]["verified"] is None
-    assert report["cache"]["entries"] == 2  # with the support library
+    assert report["cache"]["entries"] == 1
 
 
 def test_states_follow_the_cache_and_the_compiler(machine):

@@ -13,18 +13,17 @@ import torch
 from opkiln.builders import CPUOpBuilder
 
 import opkiln
+from intercepting import with_edited_source
 from opkiln import _registry, _selftest
 from opkiln import lang as kl
-from opkiln._adapters import adapter_for
 from opkiln._adapters.numpy import NumPyOps
 from opkiln._check import float_error
 from opkiln._cli import main
+from opkiln._dispatch.dispatcher import Dispatcher
 from opkiln._graph.evaluate import Evaluator
-from opkiln._runtime.arguments import Arguments
-from opkiln._runtime.dispatch import Dispatcher
-from opkiln._selftest.cases import ALL, SMALL, suits, variants_of
-from opkiln._selftest.data import Maker
-from opkiln._selftest.quick import first_use_failure
+from opkiln._verify.cases import ALL, SMALL, suits, variants_of
+from opkiln._verify.data import Maker
+from opkiln._verify.quick import first_use_failure
 from user_ops import USER_OPS, cancelling, clipped_update, float32_op, rounded_inside, steps, with_options
 
 
@@ -154,16 +153,12 @@ FAULTS = {
 def planted(name):
     _, pattern, replacement, _ = FAULTS[name]
 
-    class Planted(CPUOpBuilder):
-        backend = name
+    def edit(builder, files):
+        edited = {n: re.sub(pattern, replacement, text) for n, text in files.items() if n.startswith("kernels")}
+        assert any(files[n] != text for n, text in edited.items())
+        return files | edited
 
-        def _render(self, source):
-            files = super()._render(source)
-            edited = {n: re.sub(pattern, replacement, text) for n, text in files.items() if n.startswith("kernels")}
-            assert any(files[n] != text for n, text in edited.items())
-            return files | edited
-
-    return Planted
+    return with_edited_source(CPUOpBuilder, edit, backend=name)
 
 
 class Partial(CPUOpBuilder):
@@ -173,13 +168,13 @@ class Partial(CPUOpBuilder):
         return "it has no reductions" if self.op is norm else None
 
 
-class Crashing(CPUOpBuilder):
-    backend = "crashing"
+def _crash(builder, files):
+    if builder.op is norm:
+        raise KeyError("rsqrt")
+    return files
 
-    def _render(self, source):
-        if self.op is norm:
-            raise KeyError("rsqrt")
-        return super()._render(source)
+
+Crashing = with_edited_source(CPUOpBuilder, _crash, backend="crashing")
 
 
 class Deviceless(CPUOpBuilder):
@@ -292,15 +287,8 @@ def test_without_a_compiler_nothing_passes(tmp_path, monkeypatch):
 
 
 def first_use(op, builder_class, *args, **kwargs):
-    dispatcher = Dispatcher(op, builder_class(op))
-    values = dispatcher.bound(args, kwargs)
-    adapter = adapter_for(args[0], "x")
-    return first_use_failure(
-        Arguments(op._definition, adapter, values),
-        adapter,
-        lambda others: dispatcher.plan(adapter, others),
-        lambda others: dispatcher.prepare(dispatcher.zipped(others))(),
-    )
+    dispatcher = Dispatcher(op, op._definition, {}, builder_class(op))
+    return first_use_failure(dispatcher.plan(dispatcher.bound(args, kwargs)))
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -15,10 +15,11 @@ enum { VIEW_DTYPE, VIEW_PLACE, VIEW_ADDRESS, VIEW_SIZES, VIEW_STRIDES, VIEW_STRI
 enum { READER_READ, READER_READ_WATCHED, READER_ADDRESS, READER_MARK_WRITTEN, READER_WATCHERS, READER_IS_PROFILING, READER_EXCHANGE };
 enum { LAUNCHER_REFUSAL, LAUNCHER_THREADS, LAUNCHER_TEAM, LAUNCHER_TEAM_THREAD, LAUNCHER_DEVICE };
 enum { DEVICE_INDEX, DEVICE_CURRENT, DEVICE_MADE_CURRENT, DEVICE_STREAM, DEVICE_WORKSPACE, DEVICE_WATCH };
-enum { KERNEL_DESCRIPTOR, KERNEL_FUNCTION, KERNEL_LAUNCHER, KERNEL_MAKERS, KERNEL_PLACE, KERNEL_NAME };
+enum { KERNEL_DESCRIPTOR, KERNEL_FUNCTION, KERNEL_LAUNCHER, KERNEL_MAKERS, KERNEL_PLACE, KERNEL_NAME, KERNEL_SCALARS };
 enum { ENTRY_DESCRIPTOR, ENTRY_KERNEL, ENTRY_RECORD, ENTRY_RETURNS_TUPLE };
 enum { TABLE_ENTRIES, TABLE_READERS, TABLE_ROLES, TABLE_CHOICES, TABLE_POSITIONS, TABLE_DEFAULTS, TABLE_POSITIONAL,
        TABLE_LEAD, TABLE_NUMBER };
+enum { TENSOR, WRITTEN_TENSOR, REAL, INTEGER, FLAG, OPTION, ROLE_MASK = 7, OPTIONAL = 8 }; /* roles */
 
 static inline PyObject *field(PyObject *tuple, Py_ssize_t number) { return PyTuple_GetItem(tuple, number); }
 static inline int64_t integer_field(PyObject *tuple, Py_ssize_t number) { return PyLong_AsLongLong(field(tuple, number)); }
@@ -71,6 +72,7 @@ PyObject *tuple_of(int32_t count, const int64_t *values, int64_t divisor);
 bool use_reader(batch *b, PyObject *reader, bool guarded);
 bool read_tensor(batch *b, PyObject *object, bool guarded, okl_tensor *tensor, tensor_facts *facts);
 bool read_sizes(batch *b, PyObject *sizes, okl_tensor *tensor);
+bool read_number(int role, PyObject *number, okl_word *word);
 void start_views(void);
 
 /* items.c. There is room in `tensors` for every buffer, and the first `given` are filled. Those at `made` are allocated. */

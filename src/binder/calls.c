@@ -4,7 +4,6 @@
 #include "binder.h"
 
 enum { MOST_PARAMETERS = 64 };
-enum { TENSOR, WRITTEN_TENSOR, REAL, INTEGER, FLAG, OPTION, ROLE_MASK = 7, OPTIONAL = 8 }; /* as in `Table.roles` */
 
 typedef struct {
     PyObject *table, *values[MOST_PARAMETERS]; /* a list has become a tuple, which no other thread can change */
@@ -70,10 +69,7 @@ static bool read_scalar(batch *b, const reading *r, int32_t position, PyObject *
     if (value->type != &PyLong_Type && value->type != &PyBool_Type && (value->type != &PyFloat_Type || role != REAL))
         value = hold(b, PyObject_CallFunction(field(r->table, TABLE_NUMBER), "OiO", value, position, value_at(r, r->lead, 0)));
     if (!value || value == Py_None) return false;
-    if (role == REAL) word->real = PyFloat_AsDouble(value);
-    else word->integer = role == FLAG ? PyObject_IsTrue(value) : PyLong_AsLongLong(value);
-    if ((role == REAL ? word->real != -1 : word->integer != -1) || !PyErr_Occurred()) return true;
-    return PyErr_Clear(), false; /* it is too large */
+    return read_number(role, value, word) || (PyErr_Clear(), false); /* it is too large */
 }
 
 /* Makes the item's key. With `only_lists`, the item before has left all else in place. */

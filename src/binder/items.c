@@ -117,11 +117,10 @@ static bool add_given(batch *b, PyObject *given, PyObject *made, PyObject *sizes
 
     okl_word scalars[scalar_count + 1];
     int64_t positions[made_count + 1];
-    for (int32_t n = 0; n < scalar_count; n++) {
-        PyObject *number = field(numbers, n);
-        scalars[n] = number->type == &PyFloat_Type ? (okl_word){.real = PyFloat_AsDouble(number)}
-                                                   : (okl_word){.integer = PyLong_AsLongLong(number)};
-    }
+    const char *roles = PyBytes_AsString(field(kernel, KERNEL_SCALARS));
+    if (strlen(roles) != (size_t)scalar_count) return false;
+    for (int32_t n = 0; n < scalar_count; n++)
+        if (!read_number(roles[n], field(numbers, n), &scalars[n])) return false;
     for (int32_t n = 0; n < made_count; n++) positions[n] = integer_field(made, n);
     return !PyErr_Occurred() && add_item(b, kernel, &domain, tensors, count, positions, made_count, scalars, scalar_count);
 }

@@ -1,4 +1,4 @@
-/* Reads tensors: through DLPack's exchange API where the framework has it, and else through its adapter. */
+/* Reads numbers, and tensors: through DLPack's exchange API where the framework has it, and else through its adapter. */
 #include "binder.h"
 
 struct dl_tensor { /* DLTensor, of DLPack 1 */
@@ -126,4 +126,9 @@ bool read_tensor(batch *b, PyObject *object, bool guarded, okl_tensor *tensor, t
     const bool is_read = view && view != Py_None && read_view(b, view, tensor, facts);
     Py_DecRef(view);
     return is_read;
+}
+
+bool read_number(int role, PyObject *number, okl_word *word) {
+    if (role == REAL) return (word->real = PyFloat_AsDouble(number)) != -1 || !PyErr_Occurred();
+    return (word->integer = role == FLAG ? PyObject_IsTrue(number) : PyLong_AsLongLong(number)) != -1 || !PyErr_Occurred();
 }

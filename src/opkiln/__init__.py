@@ -50,9 +50,9 @@ __all__ = [
 ]
 
 _LAZY_NAMES = {
-    "NotImplementedBuilder": "_builder",
-    "OpBuilder": "_builder",
-    "get_builder": "_builder",
+    "NotImplementedBuilder": "_backend.builder",
+    "OpBuilder": "_backend.builder",
+    "get_builder": "_backend.builder",
     "check": "_check",
     "patch": "_patch",
     "SourceBuilder": "_sources.builder",
@@ -74,7 +74,7 @@ _LAZY_MODULES = (
 
 if _TYPE_CHECKING:
     from opkiln import adapter as adapter
-    from opkiln._builder import NotImplementedBuilder, OpBuilder, get_builder
+    from opkiln._backend.builder import NotImplementedBuilder, OpBuilder, get_builder
     from opkiln._check import check
     from opkiln._patch import patch
     from opkiln._sources.builder import SourceBuilder, load_sources

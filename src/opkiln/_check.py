@@ -5,25 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opkiln._dispatch.inspection import explain
 from opkiln._errors import ArgumentError, CheckError
 from opkiln._graph import autodiff
 from opkiln._graph.nodes import ancestors
 from opkiln._graph.program import resolve_dtype
-from opkiln._inspection import explain
 from opkiln._op import Op, OpLike, intercepted
-from opkiln._runtime.arguments import Arguments
+from opkiln._runtime.arguments import Arguments, sizes_of
 from opkiln._runtime.calls import PlainCall
-from opkiln._runtime.recording import Recording
-
-# One unit in the last place relative to the value, the smallest subnormal, and the largest value.
-_FORMATS = {
-    "float16": (2.0**-10, 2.0**-24, 65504.0),
-    "bfloat16": (2.0**-7, 2.0**-133, 3.3895e38),
-    "float32": (2.0**-23, 2.0**-149, 3.4028e38),
-    "float64": (2.0**-52, 0.0, 1.7976e308),
-}
-# What float32 arithmetic may lose, relative to a value plus the typical size of its tensor's values.
-_ARITHMETIC = 1e-5
+from opkiln._runtime.recording import Recording, Tape
+from opkiln._runtime.vendor import VendorCall
+from opkiln._verify.bounds import BoundedEvaluator
+from opkiln._verify.tolerance import FORMATS, float_error
 
 
 class CheckReport(NamedTuple):
@@ -57,7 +50,7 @@ def check(op: OpLike, /, *args: Any, **kwargs: Any) -> CheckReport:
                 copies = [arguments.adapter.copy(item[position]) for arguments, item in items]
                 values[position] = copies if isinstance(values[position], list | tuple) else copies[0]
         returned = signature.apply(inner, values)
-        routes.append(explain(inner, args, kwargs))
+        routes.append(explain(inner._dispatcher, args, kwargs))
         for number, (arguments, item) in enumerate(items):
             program = arguments.program
             outputs = list(returned) if program.returns_tuple else [returned] * len(program.results)
@@ -84,7 +77,7 @@ def _compare(arguments: Arguments, values: Sequence[Any], outputs: Sequence[Any]
     for number, (position, output, reference) in enumerate(zip(positions, outputs, references, strict=True)):
         buffer = arguments.buffers[position]
         actual, expected = adapter.to_numpy(output), adapter.to_numpy(reference) if adapter.has_float64 else reference
-        if buffer.dtype in _FORMATS:
+        if buffer.dtype in FORMATS:
             error = float_error(actual, expected, buffer.dtype, roundings)
         else:
             # Beside a step, such as a half before rounding, float32 may rightly land on the other side.
@@ -97,25 +90,26 @@ def _compare(arguments: Arguments, values: Sequence[Any], outputs: Sequence[Any]
 
 def _has_own_backward(op: Op, arguments: Arguments, values: Sequence[Any]) -> bool:
     """The framework itself differentiates a vendor's op, and tensors that no kernel can read."""
-    if not arguments.wanted or arguments.is_empty or any(info.plain_only for info in arguments.infos):
+    if not arguments.wanted or arguments.is_empty or any(arguments.plain_only):
         return False
-    return not op._dispatcher.vendor_call(arguments.adapter, values)
+    return not isinstance(op._dispatcher.router.route(arguments, values, takes_vendor=True), VendorCall)
 
 
 def _compare_gradients(op: Op, arguments: Arguments, values: Sequence[Any], route: str) -> list[float]:
-    from opkiln._selftest.bounds import BoundedEvaluator  # whose package imports this module
-
-    program, adapter, wanted = arguments.program, arguments.adapter, tuple(arguments.wanted)
+    program, adapter, wanted = arguments.program, arguments.adapter, arguments.wanted
     copies = list(values)
     for position in arguments.tensor_positions:
         copies[position] = adapter.copy(values[position])  # which the framework's autograd does not watch
-    recording = Recording(op._dispatcher.plan(adapter, copies), wanted)
     tensors, scalars = arguments.tensors(copies), arguments.numbers(arguments.scalars(values))
+    recording, shapes = (
+        Recording(Tape(op._dispatcher.plan(copies), wanted), sizes_of(tensors)),
+        arguments.shapes(tensors),
+    )
     results, kept = recording.forward(tensors, scalars)
     normal = np.random.default_rng(0).standard_normal
     cotangents = [
-        adapter.from_numpy(normal(arguments.shapes.tensor_sizes(each.form)), each.dtype, arguments.device)
-        if each.dtype in _FORMATS
+        adapter.from_numpy(normal(shapes.tensor_sizes(each.form)), each.dtype, arguments.device)
+        if each.dtype in FORMATS
         else None
         for each in arguments.buffers[len(tensors) :][: len(program.results)]
     ]
@@ -125,7 +119,7 @@ def _compare_gradients(op: Op, arguments: Arguments, values: Sequence[Any], rout
     # Terms cancel in most gradients, so each element's tolerance grows by a bound on float32's rounding.
     given = [*tensors, *cotangents, *results]
     derived = autodiff.backward(program).gradients
-    references = BoundedEvaluator(program, arguments.shapes, arguments.variant.dtypes).bounded(
+    references = BoundedEvaluator(program, shapes, arguments.variant.dtypes).bounded(
         [(derived[position], program.inputs[position].form) for position in wanted],
         {slot: None if each is None else adapter.to_numpy(each) for slot, each in enumerate(given)},
         scalars,
@@ -146,18 +140,3 @@ def _worst(what: str, error: Any, actual: Any, expected: Any, route: str) -> flo
             f"The worst, at {index}, is {actual[index]} instead of {expected[index]}.\n{route}"
         )
     return float(error.max(initial=0))
-
-
-def float_error(actual: Any, expected: Any, dtype: str, roundings: Sequence[str] = (), slack: Any = 0.0) -> Any:
-    """Each element's error, as a fraction of its tolerance. `slack` is added to that tolerance."""
-    last_place, smallest, largest = _FORMATS[dtype]
-    # A cast inside the op may round the other way in float32 than in float64.
-    flipped = max((_FORMATS[each][0] for each in roundings if each in _FORMATS), default=0)
-    with np.errstate(all="ignore"):
-        size = np.abs(expected)
-        finite = size[np.isfinite(size) & (size > 0)]
-        typical = np.median(finite) if finite.size else 0
-        tolerance = last_place * size + (_ARITHMETIC + flipped) * (size + typical) + max(smallest, 2.0**-126)
-        error = np.nan_to_num(np.abs(actual - expected) / (tolerance + slack), nan=np.inf)
-        overflowed = (size + slack > largest) & (actual == np.copysign(np.inf, expected))
-    return np.where((actual == expected) | (np.isnan(actual) & np.isnan(expected)) | overflowed, 0.0, error)

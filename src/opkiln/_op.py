@@ -3,30 +3,41 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
-import weakref
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from opkiln._dispatch.dispatcher import Dispatcher
 from opkiln._errors import TraceError
-from opkiln._language.definition import Definition
-from opkiln._runtime.dispatch import Dispatcher
+from opkiln._language.definition import Defined, Definition
 
 if TYPE_CHECKING:
-    from opkiln._builder import OpBuilder
-    from opkiln._runtime.library import Library
-    from opkiln._sources.replacement import Replacement
+    from opkiln._backend.builder import OpBuilder
+    from opkiln._dispatch.hand_written import Replacement
 
 Interceptor = Callable[["Op", tuple[Any, ...], dict[str, Any]], Any]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any] | None)
 
 _interceptor: ContextVar[Interceptor | None] = ContextVar("opkiln_interceptor", default=None)
-# torch.compile can pass only constants to a function that it runs while it traces.
-ops_by_token: weakref.WeakValueDictionary[str, Op] = weakref.WeakValueDictionary()
+# How torch.compile traces a call. torch's adapter supplies it.
+_compiled: dict[str, Callable[..., Any]] = {}
+
+
+def _load_torch_adapter() -> bool:
+    from opkiln import _registry
+
+    _compiled["call"] = _registry.own_adapter("torch")._compiled_call()
+    return True
+
+
+_load_torch_adapter._dynamo_marked_constant = True  # type: ignore[attr-defined]  # so it is run, and not traced
+
+
+def _call_compiled(dispatcher: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _load_torch_adapter() and _compiled["call"](dispatcher, dispatcher.definition.signature.bind(args, kwargs))
 
 
 def intercepted(interceptor: Interceptor | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -59,44 +70,43 @@ class _Callable:
     def _parsed_by_mindspore(self) -> Any:
         if "mindspore" not in sys.modules:  # as when `inspect.getmembers` asks
             return None
-        from opkiln._adapters.mindspore_graph import parsed_method
+        from opkiln import _registry
 
-        return parsed_method(self, self._function if isinstance(self, Composite) else None)
+        function = self._function if isinstance(self, Composite) else None
+        return _registry.own_adapter("mindspore")._parsed_method(self, function)
 
     def __deepcopy__(self, memo: object) -> _Callable:
         return self
 
 
 class _Loaded(_Callable):
-    """Each op inside it goes to a twin, whose every call takes the builder's kernel."""
+    """Each op inside it goes to a dispatcher whose every call takes the builder's kernel."""
 
     def __init__(self, op: OpLike, builder: OpBuilder) -> None:
         functools.update_wrapper(self, op, updated=())
         self._op, self._builder = op, builder
-        self._twins: dict[Definition, Op] = {}  # an op's definition changes when it gets a gradient
-        self._only = self._twin(op) if isinstance(op, Op) else None
+        self._dispatchers: dict[Definition, Dispatcher] = {}  # an op's definition changes when it gets a gradient
+        self._only = self._dispatcher_of(op) if isinstance(op, Op) else None
 
-    def _twin(self, op: Op) -> Op:
-        if op._definition not in self._twins:
-            twin = self._twins[op._definition] = object.__new__(Op)
-            vars(twin).update(vars(op), _replacements={}, _loaded_by=repr((self._builder, self._builder.emulated)))
-            twin._define(op._definition)
-            twin._libraries, twin._dispatcher = op._libraries, Dispatcher(op, self._builder, checks_first_use=True)
-        return self._twins[op._definition]
+    def _dispatcher_of(self, op: Op) -> Dispatcher:
+        if op._definition not in self._dispatchers:
+            self._dispatchers[op._definition] = Dispatcher(op, op._definition, {}, self._builder)
+        return self._dispatchers[op._definition]
 
     def _through_builder(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._twin(op)(*args, **kwargs)
+        return self._dispatcher_of(op).call(args, kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        torch, call = sys.modules.get("torch"), intercepted
-        if torch is not None and torch.compiler.is_dynamo_compiling():
-            if self._only is not None and self._only._definition is self._op._ops[0]._definition:
-                return self._only(*args, **kwargs)
+        torch, only, call = sys.modules.get("torch"), self._only, intercepted
+        is_compiling = torch is not None and torch.compiler.is_dynamo_compiling()
+        if only is not None and only.definition is self._op._ops[0]._definition:
+            return _call_compiled(only, args, kwargs) if is_compiling else only.call(args, kwargs)
+        if torch is not None and is_compiling:
             call = torch.compiler.disable(intercepted)  # traced, a composite's ops would know nothing of the builder
         return call(self._through_builder, self._op, *args, **kwargs)
 
 
-class OpLike(_Callable, ABC):
+class OpLike(_Callable, Defined):
     """What an op and a composite of ops have in common."""
 
     __qualname__: str
@@ -107,13 +117,17 @@ class OpLike(_Callable, ABC):
 
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:
         """Evaluate in float64, with no kernel. Nothing is assigned: new InOut values follow the results."""
-        from opkiln._inspection import reference
+        from opkiln._dispatch.inspection import reference
 
-        return intercepted(reference, self, *args, **kwargs)
+        return intercepted(lambda op, *given: reference(op._dispatcher, *given), self, *args, **kwargs)
 
     @abstractmethod
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """Which route this call takes, and why. It builds no kernel and assigns nothing."""
+
+    @property
+    def _definitions(self) -> list[Definition]:
+        return [op._definition for op in self._ops]
 
     def _pinned(self, builder: OpBuilder) -> Callable[..., Any]:
         return _Loaded(self, builder)
@@ -133,8 +147,6 @@ class OpLike(_Callable, ABC):
 class Op(OpLike):
     """A fused op. Make one with `@opkiln.op`."""
 
-    _loaded_by = ""  # the builder, for the twin of a loaded op
-
     def __init__(
         self,
         function: Callable[..., Any],
@@ -151,22 +163,16 @@ class Op(OpLike):
 
     def _define(self, definition: Definition) -> None:
         self._definition = definition
-        self._libraries: dict[tuple[Any, ...], Library] = {}
-        self._dispatcher = Dispatcher(self, checks_first_use=True)
-        self._token = os.urandom(8).hex()
-        ops_by_token[self._token] = self
+        self._dispatcher = Dispatcher(self, definition, self._replacements)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         torch = sys.modules.get("torch")
         if torch is not None and torch.compiler.is_dynamo_compiling():
-            from opkiln._adapters.torch import operators
-
-            return operators.call(self, self._definition.signature.bind(args, kwargs))
+            return _call_compiled(self._dispatcher, args, kwargs)
         interceptor = _interceptor.get()
         if interceptor is not None:
             return intercepted(None, interceptor, self, args, kwargs)
-        results = None if kwargs else self._dispatcher.shortcut(args)
-        return self._dispatcher.call(args, kwargs) if results is None else results
+        return self._dispatcher.call(args, kwargs)
 
     def gradient(self, function: _Function) -> _Function:
         """Decorates a hand-written gradient, which replaces the derived one.
@@ -185,8 +191,8 @@ class Op(OpLike):
         contiguous. `when` takes tensors (their `shape` and `dtype`) and compile-time arguments by name, and says
         which calls the kernel is for.
         """
+        from opkiln._dispatch.hand_written import Replacement
         from opkiln._registry import backend_name
-        from opkiln._sources.replacement import Replacement
 
         name = backend_name(backend)
 
@@ -195,15 +201,15 @@ class Op(OpLike):
                 self._replacements.pop(name, None)
             else:
                 self._replacements[name] = Replacement(self._definition.signature, name, function, when)
-            self._dispatcher.forget_plans()
+            self._dispatcher.table.entries.clear()
             return function
 
         return register
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
-        from opkiln._inspection import explain
+        from opkiln._dispatch.inspection import explain
 
-        return explain(self, args, kwargs)
+        return explain(self._dispatcher, args, kwargs)
 
     def _by_value(self) -> tuple[Any, ...]:
         definition = self._definition
@@ -222,9 +228,16 @@ class Composite(OpLike):
         return self._function(*args, **kwargs)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
-        from opkiln._inspection import explain_composite
+        from opkiln._dispatch.inspection import on_copies
 
-        return explain_composite(self, args, kwargs)
+        lines = []
+
+        def note(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            lines.append(op.explain(*args, **kwargs))
+            return on_copies(op._dispatcher, args, kwargs)
+
+        intercepted(note, self, *args, **kwargs)
+        return "\n".join(dict.fromkeys(lines))
 
     def _by_value(self) -> tuple[Any, ...]:
         return Composite, (self._function, self._ops)

@@ -47,6 +47,11 @@ def load(group: str, name: str) -> Any | None:
         raise OpkilnError(f"the plug-in {name!r} ({point.value}) cannot be loaded: {error}") from error
 
 
+def own_adapter(framework: str) -> Any:
+    """The class of one of opkiln's own."""
+    return _own()[ADAPTERS, framework].load()
+
+
 def catalogue_op(name: str) -> Any:
     op = load(OPS, name)
     if op is None:

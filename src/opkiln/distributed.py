@@ -4,7 +4,7 @@ from collections.abc import Callable as _Callable
 from typing import Any as _Any
 
 from opkiln import _cluster
-from opkiln._builder import get_builder as _get_builder
+from opkiln._backend.builder import get_builder as _get_builder
 from opkiln._op import OpLike as _OpLike
 
 __all__ = ["load"]
@@ -20,6 +20,6 @@ def load(
     """
     ranks = _cluster.Ranks(group)
     builder = ranks.all_succeed(lambda: _get_builder(op, backend, target))
-    recipes = ranks.all_succeed(lambda: [*map(builder._recipe, builder.op._ops), *builder._support_recipes()])
+    recipes = ranks.all_succeed(builder._recipes)
     _cluster.share(ranks, recipes)
     return ranks.all_succeed(builder.load)

@@ -11,7 +11,7 @@ from opkiln import _errors, _registry, _settings
 from opkiln._op import OpLike as _OpLike
 
 if _TYPE_CHECKING:
-    from opkiln._builder import OpBuilder
+    from opkiln._backend.builder import OpBuilder
 
 
 def _is_import_statement() -> bool:
@@ -24,11 +24,13 @@ def _is_import_statement() -> bool:
 
 def _builder_to_load(op: _OpLike) -> "OpBuilder":
     """Detecting devices imports every backend, which takes longer than loading a library that is there."""
-    from opkiln._builder import get_builder
+    from opkiln._backend.builder import get_builder
+    from opkiln._build import cache, prebuilt
 
     if not _settings.backend():
         with _contextlib.suppress(_errors.OpkilnError):
-            if (on_cpu := get_builder(op, "cpu"))._has_been_built():
+            on_cpu, first = get_builder(op, "cpu"), op._definitions[0]
+            if prebuilt.targets(first.name, "cpu") or cache.has_entries(on_cpu._backend.recipe(first).op_key):
                 return on_cpu
     return get_builder(op)
 
@@ -48,7 +50,7 @@ def __getattr__(name: str) -> _OpLike:
     builder = _builder_to_load(op)
     # Without a kernel the op still works, and its first call says why it falls back.
     tolerated = _errors.CannotBuildError if builder.run_on_hardware else _errors.BuildError
-    if builder._target_is_known():
+    if builder._backend.target_is_known:
         with _contextlib.suppress(tolerated, _errors.OpNotImplementedError):
             builder.load()
     globals()[name] = op

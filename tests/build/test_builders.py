@@ -44,7 +44,7 @@ def test_a_builder_builds_and_loads(halve, sandbox):
 
 def test_gcc_is_the_first_choice(halve, monkeypatch):
     monkeypatch.delenv("CC")
-    assert CPUOpBuilder("swiglu")._environment()["compiler"].startswith("gcc ")
+    assert CPUOpBuilder("swiglu")._backend.environment()["compiler"].startswith("gcc ")
 
 
 def test_a_loaded_op_never_falls_back(halve, allow_fallback):

@@ -47,7 +47,7 @@ def test_a_driver_that_only_its_banner_names_is_watched(sandbox, monkeypatch):
     sandbox.compiler.write_text('#!/bin/sh\nexec "${0%/*}/driver" "$@"\n')
     for name, value in (sandbox.environment | {"GCC_EXEC_PREFIX": f"{libraries}/"}).items():
         monkeypatch.setenv(name, str(value))
-    build_key = opkiln.get_builder("swiglu")._build_key
+    build_key = opkiln.get_builder("swiglu")._backend.build_key
     first = build_key()
     os.utime(driver, (1, 1))
     assert build_key() == first

@@ -25,7 +25,7 @@ def builder(target="8.0"):
 
 
 def chosen(target="8.0"):
-    return builder(target)._toolchain().toolchain
+    return builder(target)._backend.toolchain().toolchain
 
 
 @pytest.fixture
@@ -92,18 +92,18 @@ def test_a_wrapper_script_is_run_and_its_toolkit_is_found(machine):
     wrapper = machine.script("bin/nvcc", f'exec "{real}" "$@"')
     assert chosen().compiler[0] == str(wrapper)
     assert chosen().libraries[0] == str(machine.root / "somewhere else/lib64/libcudart_static.a")
-    before = builder()._build_key()
+    before = builder()._backend.build_key()
     machine.toolkit("somewhere else", "13.0")
     assert "nvcc 13.0" in chosen().name
-    assert builder()._build_key() != before
+    assert builder()._backend.build_key() != before
 
 
 def test_a_link_to_nvcc_is_followed_and_changes_no_key(machine):
     real = machine.toolkit("usr/local/cuda-12.8", "12.8")
-    before = builder()._build_key()
+    before = builder()._backend.build_key()
     (machine.bin / "nvcc").symlink_to(real)
     assert (chosen().compiler[0], chosen().why) == (str(real), "it is on PATH; it knows every target")
-    assert builder()._build_key() == before
+    assert builder()._backend.build_key() == before
 
 
 @pytest.mark.parametrize("variable", ["CUDA_HOME", "CUDA_PATH"])
@@ -194,7 +194,7 @@ def test_a_host_compiler_that_cannot_link_gives_way(machine):
     machine.host(failure="ld: cannot find crti.o")
     with pytest.raises(opkiln.BuildError, match=r"cannot find crti\.o") as raised:
         builder().load()
-    assert str(raised.value) == builder().reason == builder()._environment()["problem"]
+    assert str(raised.value) == builder().reason == builder()._backend.environment()["problem"]
     assert str(machine.host("bin/g++-11", 11)) == chosen().linker[0]
 
 
@@ -208,7 +208,7 @@ def test_cxx_is_preferred_and_cudahostcxx_is_obeyed(machine):
     assert r"-Xcompiler=-Wa\,-one" in chosen().compiler
     machine.set(CXX=too_new)
     assert chosen().linker[0] == str(machine.bin / "g++")
-    assert f"gcc 15 (CXX={too_new}) is not a host compiler" in builder()._environment()["passed over"]
+    assert f"gcc 15 (CXX={too_new}) is not a host compiler" in builder()._backend.environment()["passed over"]
     machine.set(CUDAHOSTCXX=mine)
     assert chosen().linker[0] == str(mine)
     for value, words in ((too_new, "needs gcc 7 to 14 .* Mend CUDAHOSTCXX"), ("nothing++", "does not answer as gcc")):
@@ -245,15 +245,15 @@ def test_every_target_is_compiled_for_and_a_stand_in_is_explained(machine, targe
     [command] = machine.calls("-c kernels0.cu")
     assert [word.partition("arch=compute_")[2] for word in command.split() if "gencode" in word] == codes
     assert {"-fmad=false", "-std=c++17"} <= set(command.split())
-    for text in (capsys.readouterr().err, builder(target)._environment().get("note", "")):
+    for text in (capsys.readouterr().err, builder(target)._backend.environment().get("note", "")):
         assert caveat in text if caveat else "does not know" not in text
 
 
 def test_nvccs_own_variables_make_a_new_build_and_fast_maths_is_refused(machine):
     machine.toolkit("usr/local/cuda", "12.8")
-    before = builder()._build_key()
+    before = builder()._backend.build_key()
     machine.set(NVCC_APPEND_FLAGS="-lineinfo")
-    assert builder()._build_key() != before
+    assert builder()._backend.build_key() != before
     machine.set(NVCC_PREPEND_FLAGS="--use_fast_math")
     assert "NVCC_PREPEND_FLAGS='--use_fast_math' turns on fast maths" in builder().reason
 

@@ -106,8 +106,8 @@ def test_hipcc_matches_torchs_runtime(machine):
     found = {release: str(hipcc(machine, f"opt/rocm-{release}", release)) for release in ("6.2", "6.4", "7.0")}
     for built, release in ((None, "7.0"), ("6.2.41133", "6.2"), ("6.3.1", "6.2"), ("6.4.0", "6.4")):
         machine.torch_is_for(hip=built)
-        assert builder()._toolchain().toolchain.compiler[0] == found[release]
-    assert "the release that torch was built with" in builder()._environment()["chosen because"]
+        assert builder()._backend.toolchain().toolchain.compiler[0] == found[release]
+    assert "the release that torch was built with" in builder()._backend.environment()["chosen because"]
     machine.torch_is_for(hip="5.7.1")
     assert "is for HIP 7.0, but torch runs on HIP 5.7" in builder().reason
 
@@ -116,7 +116,7 @@ def test_an_explicit_rocm_is_obeyed_or_is_an_error(machine):
     hipcc(machine, "opt/rocm", "7.0")
     mine = hipcc(machine, "mine", "6.4")
     machine.set(ROCM_PATH=mine.parents[1])
-    assert builder()._toolchain().toolchain.compiler[0] == str(mine)
+    assert builder()._backend.toolchain().toolchain.compiler[0] == str(mine)
     machine.torch_is_for(hip="7.0.1")
     with pytest.raises(opkiln.SettingError, match=r"ROCM_PATH=.* but torch runs on HIP 7\.0"):
         builder().build()
@@ -142,7 +142,7 @@ def test_a_hipcc_that_is_replaced_behind_its_wrapper_rebuilds(machine):
     real.write_text(real.read_text() + "# patched\n")
     assert builder().build() != library
     hipcc(machine, "elsewhere", "6.4")
-    assert builder()._toolchain().toolchain.name.startswith("hipcc 6.4")
+    assert builder()._backend.toolchain().toolchain.name.startswith("hipcc 6.4")
 
 
 def test_torch_is_imported_before_a_library_can_load_another_runtime(tmp_path):

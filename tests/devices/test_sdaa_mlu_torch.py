@@ -180,7 +180,7 @@ def test_the_vendors_adam_takes_just_the_calls_that_mean_the_same(backend, tmp_p
 def test_kernels_run_on_the_current_stream_and_the_rest_falls_back(backend, tmp_path):
     emulator = {"sdaa": "sdaa", "mlu": "bang"}[backend]
     script = f"""
-    from opkiln._device import emulation
+    from opkiln._backend import emulation
     from opkiln.kernels.norms import rms_norm
 
     runtime = emulation.runtime(opkiln.backend.shipped_emulator("{emulator}"))

@@ -83,7 +83,8 @@ def test_an_import_that_would_need_the_device_for_its_target_builds_nothing(name
     code = """
         import sys
         from opkiln.ops import rms_norm
-        assert "torch" not in sys.modules and not rms_norm._libraries
+        from opkiln._backend.base import libraries_of
+        assert "torch" not in sys.modules and not libraries_of(rms_norm._definition)
     """
     run_python(code, env={"OPKILN_BACKEND": name, "OPKILN_CACHE_DIR": tmp_path, "PATH": ""})
     assert not list(tmp_path.glob("entries/*"))

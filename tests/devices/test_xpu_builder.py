@@ -17,7 +17,7 @@ def builder():
 
 
 def chosen():
-    return builder()._toolchain().toolchain.compiler[0]
+    return builder()._backend.toolchain().toolchain.compiler[0]
 
 
 def icpx(machine, folder, release):

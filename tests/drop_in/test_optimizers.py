@@ -80,10 +80,8 @@ def test_pieces_with_a_copy_give_the_bits_of_one_call(deepspeed, builders):
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
 @pytest.mark.parametrize("repeats", [False, True])
 def test_a_step_of_many_parameters_matches_deepspeeds_and_ends_before_its_hooks(
-    deepspeed, stock_adam, builders, monkeypatch, repeats
+    deepspeed, stock_adam, builders, launches, repeats
 ):
-    from opkiln.builders.cpu.launcher import CPULauncher
-
     start = [torch.randn(size) for size in (5, 1003, 64, 7, 33)]
     sides = [[each.requires_grad_() for each in copies(start)] for _ in range(2)]
     ours, stock = (
@@ -94,9 +92,8 @@ def test_a_step_of_many_parameters_matches_deepspeeds_and_ends_before_its_hooks(
     )
     stock.ds_opt_adam = stock_adam
     stock_adam.create_adam(stock.opt_id, *ADAM, True, False)
-    seen, launches, launch = [], [], CPULauncher.launch
+    seen = []
     ours.register_step_post_hook(lambda *_: seen.append(copies(sides[0])))
-    monkeypatch.setattr(CPULauncher, "launch", lambda *args: launches.append(launch(*args)))
     for step in range(3):
         for number, (mine, theirs) in enumerate(zip(*sides, strict=True)):
             mine.grad = theirs.grad = None if (step, number) == (1, 2) else torch.randn_like(mine)

@@ -22,6 +22,7 @@ def run(job, folder):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     environment = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "OMP_NUM_THREADS": "1"}
+    environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
     environment |= {"WORLD_SIZE": "2", "LOCAL_SIZE": "2", "OPKILN_DEEPSPEED": str(int(not job.startswith("stock")))}
     command = [sys.executable, Path(__file__).with_name("zero_worker.py"), job, folder]
     log, deadline = folder / f"{job}.log", time.monotonic() + 900

@@ -8,9 +8,9 @@ from pathlib import Path
 import deepspeed
 import pytest
 import torch
-from opkiln.builders.cpu.launcher import CPULauncher
 
 import opkiln
+from intercepting import counted_launches
 from opkiln import optim
 
 JOB, FOLDER, RANK = sys.argv[1], Path(sys.argv[2]), int(os.environ["RANK"])
@@ -26,12 +26,6 @@ def adamw(**params):
 # betas it is exact.
 BF16 = {**adamw(betas=(0.5, 0.75)), "bf16": {"enabled": True}}
 RUNS = {"2": (2, adamw()), "3": (3, adamw()), "3-bf16": (3, BF16)}
-LAUNCHED = []
-
-
-def counted(self, function, *args, launch=CPULauncher.launch):
-    launch(self, function, *args)
-    LAUNCHED.append(function)
 
 
 def start(stage, zero=OFFLOAD, make_optimizer=None, as_factory=False, **config):
@@ -131,9 +125,9 @@ def shared_memory():
 
 
 if __name__ == "__main__":
-    CPULauncher.launch = counted
     if JOB.startswith("stock"):
         # Training does not use this op, and it is slow to build.
         sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
-    torch.save(globals()[JOB](), FOLDER / f"{JOB}-{RANK}")
+    with counted_launches() as LAUNCHED:
+        torch.save(globals()[JOB](), FOLDER / f"{JOB}-{RANK}")
     torch.distributed.destroy_process_group()

@@ -4,7 +4,7 @@ import ctypes
 
 import opkiln
 from opkiln import _registry, _selftest
-from opkiln._device import emulation
+from opkiln._backend import emulation
 
 CATALOGUE = sorted(set(_registry.names(_registry.OPS)) - {"linear_cross_entropy"})
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import random_ops
 from emulators.kernel_support import counted, emulated
-from opkiln._device import emulation
+from opkiln._backend import emulation
 from support import FLOATS, assert_matches
 
 pytestmark = pytest.mark.emulated

@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from opkiln._device import emulation
+from opkiln._backend import emulation
 from opkiln.backend import shipped_emulator
 
 pytestmark = pytest.mark.emulated

@@ -7,8 +7,9 @@ import torch
 from opkiln.builders import CUDAOpBuilder, ROCmOpBuilder
 
 import opkiln
+from intercepting import with_edited_source
 from opkiln import lang as kl
-from opkiln._device import emulation
+from opkiln._backend import emulation
 from opkiln._errors import DeviceError
 
 pytestmark = pytest.mark.emulated
@@ -34,13 +35,13 @@ def planted(request):
         function.__name__ = function.__qualname__ = re.sub(r"\W", "_", request.node.name)[-60:]
         base, target = BUILDERS[warp]
 
-        class Faulty(base):
-            def _render(self, source):
-                changed = {name: re.subn(pattern, replacement, text) for name, text in super()._render(source).items()}
-                assert sum(count for _, count in changed.values()) == 1
-                return {name: text for name, (text, _) in changed.items()}
+        def edit(builder, files):
+            changed = {name: re.subn(pattern, replacement, text) for name, text in files.items()}
+            assert sum(count for _, count in changed.values()) == 1
+            return {name: text for name, (text, _) in changed.items()}
 
-        return Faulty(opkiln.op(standard=[{"x": kl.float32, "weight": kl.float32}])(function), target, True).load()
+        faulty = with_edited_source(base, edit)
+        return faulty(opkiln.op(standard=[{"x": kl.float32, "weight": kl.float32}])(function), target, True).load()
 
     yield load
     emulation.set_order(0)

@@ -14,7 +14,7 @@ import opkiln
 from npu.stand_in import toolkit
 from opkiln import ops
 from opkiln._adapters import paddle as adapter_module
-from opkiln._device.opened import opened
+from opkiln._backend.opened import opened
 from opkiln._registry import BACKENDS, backend_for_device, load
 
 NPU = Path(__file__).parent / "paddle_npu"

@@ -12,7 +12,6 @@ import pytest
 
 import opkiln.paddle
 from framework_cases import assert_matches
-from opkiln._runtime.dispatch import Dispatcher
 
 ROOT = Path(__file__).parents[2]
 SHAPES = [(5, 7), (33,), (), (4, 2)]
@@ -83,14 +82,10 @@ def test_it_matches_paddles(options):
     assert_same(Run(OURS, options).step(6), Run(OWN, options).step(6))
 
 
-def test_a_step_is_one_list_call(monkeypatch):
-    counts, prepare = [], Dispatcher.prepare
-    monkeypatch.setattr(
-        Dispatcher, "prepare", lambda self, zipped: counts.append(zipped.count) or prepare(self, zipped)
-    )
+def test_a_step_is_one_launch(monkeypatch, launches):
     monkeypatch.delattr(paddle._C_ops, "adamw_")
     Run(OURS).step(2)
-    assert counts == [3, 4]
+    assert launches == [3, 4]
 
 
 def test_lr_ratio_scales_the_rate_and_the_decay():

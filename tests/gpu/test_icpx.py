@@ -7,7 +7,7 @@ import pytest
 
 import opkiln
 from gpu.on_host import OPS, TOOLCHAINS, selftest
-from opkiln._selftest.cases import ALL, SMALL
+from opkiln._verify.cases import ALL, SMALL
 from support import run_python
 
 pytestmark = pytest.mark.gpu_toolchains
@@ -54,7 +54,7 @@ extern "C" void release(sycl::queue *queue) { released = true; queue->wait_and_t
 
 
 def test_a_kernel_takes_its_turn_in_the_callers_queue_and_the_call_does_not_wait(tmp_path):
-    toolchain = opkiln.get_builder("swiglu", "xpu")._toolchain().toolchain
+    toolchain = opkiln.get_builder("swiglu", "xpu")._backend.toolchain().toolchain
     (tmp_path / "queue.cpp").write_text(QUEUE)
     command = [*toolchain.linker, "queue.cpp", "-o", "queue.so", *toolchain.libraries]
     subprocess.run(command, cwd=tmp_path, check=True)

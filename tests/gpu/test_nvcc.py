@@ -97,11 +97,11 @@ def test_pips_toolkit_is_found_and_so_is_one_behind_a_script(monkeypatch, tmp_pa
     monkeypatch.setenv("CXX", shutil.which("g++", path="/usr/bin"))
     monkeypatch.setattr(sys, "path", [str(TOOLCHAINS / "cuda"), *sys.path])
     builder = opkiln.get_builder(twice, "cuda", "8.0")
-    assert builder._environment()["chosen because"].startswith("it is installed by pip")
+    assert builder._backend.environment()["chosen because"].startswith("it is installed by pip")
 
     (tmp_path / "nvcc").write_text(f'#!/bin/sh\nexec "{TOOLKIT}/bin/nvcc" "$@"\n')
     (tmp_path / "nvcc").chmod(0o755)
-    toolchain = builder._toolchain().toolchain
+    toolchain = builder._backend.toolchain().toolchain
     assert toolchain.compiler[0] == str(tmp_path / "nvcc")
     assert toolchain.libraries[0] == str(TOOLKIT.resolve() / "lib/libcudart_static.a")
 
@@ -134,9 +134,14 @@ def test_a_host_compiler_that_is_too_new(monkeypatch, tmp_path):
     builder = opkiln.get_builder(twice, "cuda", "8.0")
     monkeypatch.setenv("CXX", too_new)
     assert builder.build().exists()
-    assert f"gcc 99 (CXX={too_new}) is not a host compiler for nvcc 13.0" in builder._environment()["passed over"]
+    assert (
+        f"gcc 99 (CXX={too_new}) is not a host compiler for nvcc 13.0" in builder._backend.environment()["passed over"]
+    )
     monkeypatch.setenv("CUDAHOSTCXX", too_new)
-    assert "needs gcc 7 to 15 or clang 7 to 20 as its host compiler, not gcc 99" in builder._environment()["problem"]
+    assert (
+        "needs gcc 7 to 15 or clang 7 to 20 as its host compiler, not gcc 99"
+        in builder._backend.environment()["problem"]
+    )
 
 
 def test_a_kill_beneath_nvcc_is_recognised(monkeypatch, tmp_path):

@@ -12,7 +12,7 @@ import pytest
 
 import opkiln
 from opkiln import cpp_extension
-from opkiln._device import emulation
+from opkiln._backend import emulation
 
 pytestmark = pytest.mark.extensions
 

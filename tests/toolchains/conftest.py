@@ -6,7 +6,7 @@ import pytest
 from opkiln.builders.cpu import targets
 
 from opkiln._build import templates
-from remote_kernels import RemoteBuilder, RemoteLauncher
+from remote_kernels import remote_builder
 
 ON_ARM = targets.machine() == "aarch64"
 ARM_GCC = "gcc" if ON_ARM else "aarch64-linux-gnu-gcc"
@@ -56,8 +56,7 @@ def server_command(tier, tmp_path_factory):
 
 
 @pytest.fixture
-def load(tier, server_command, monkeypatch):
+def load(tier, server_command):
     """Turns an op, or its name, into a callable that runs the tier's kernels."""
     with subprocess.Popen(server_command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
-        launcher = RemoteLauncher(server, monkeypatch)
-        yield lambda op: RemoteBuilder(op, tier[0], launcher).load()
+        yield lambda op: remote_builder(op, tier[0], server).load()

@@ -10,9 +10,10 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from opkiln.builders.cpu import CPUOpBuilder, launcher
+from opkiln.builders.cpu import CPUOpBuilder
 
 import opkiln
+from intercepting import NEEDS_WORKSPACE, launching_through, with_edited_source
 from opkiln import lang as kl
 
 DTYPES = ("float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "bool")
@@ -84,11 +85,19 @@ def planted_overruns(_):
             print(json.dumps([short, *_report(op, *arrays)]), flush=True)
 
 
-class _Undefined(CPUOpBuilder):
-    def _render(self, source):
-        files = super()._render(source)
-        planted = "int32_t failure = 0; volatile int32_t planted = 1 << block->width;"
-        return {name: text.replace("int32_t failure = 0;", planted) for name, text in files.items()}
+def _with_undefined_shift(builder, files):
+    planted = "int32_t failure = 0; volatile int32_t planted = 1 << block->width;"
+    return {name: text.replace("int32_t failure = 0;", planted) for name, text in files.items()}
+
+
+def _in_exact_workspace(function, context, count, items):
+    """The binder keeps a larger one, in which an overrun would not show."""
+    context[0].workspace_size = 0
+    if (status := function(context, count, items)) != NEEDS_WORKSPACE:
+        return status
+    workspace = np.empty(context[0].workspace_needed, np.uint8)
+    context[0].workspace, context[0].workspace_size = workspace.ctypes.data, workspace.size
+    return function(context, count, items)
 
 
 def planted_shift(_):
@@ -96,12 +105,12 @@ def planted_shift(_):
     def shifted(x: kl.InOut):
         x += 1
 
-    op = _Undefined(shifted).load()
+    op = with_edited_source(CPUOpBuilder, _with_undefined_shift)(shifted).load()
     for width in (8, 40):
         print(json.dumps([width, *_report(op, np.zeros(width, np.float32))]), flush=True)
 
 
 if __name__ == "__main__":
     del os.environ["LD_PRELOAD"]  # not for the compiler
-    launcher._KEPT_WORKSPACE = 0  # so that each call's workspace is exactly as large as it asked for
-    globals()[sys.argv[1]]([int(each) for each in sys.argv[2:]])
+    with launching_through(_in_exact_workspace):
+        globals()[sys.argv[1]]([int(each) for each in sys.argv[2:]])

@@ -181,6 +181,7 @@ class MindSporeAdapter(Adapter):
     name = "mindspore"
     tensor_name = "MindSpore tensor"
     records_plain_only = True
+    _parsed_method = staticmethod(graph.parsed_method)
     address = operator.methodcaller("data_ptr")  # which first waits for the ops that MindSpore has queued
 
     def owns(self, value: object) -> bool:

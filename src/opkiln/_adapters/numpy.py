@@ -1,16 +1,18 @@
 """NumPy arrays, including the bfloat16 of the ml_dtypes package."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from opkiln._adapters import Adapter, TensorInfo
 from opkiln._errors import ArgumentError
 from opkiln._graph.evaluate import PlainOps
+from opkiln._runtime.adapter import Adapter, TensorInfo
+from opkiln._runtime.descriptors import DTYPE_CODES
+from opkiln._runtime.tables import Maker, View
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "erf": lambda x: np.vectorize(math.erf, otypes=[x.dtype])(x),
@@ -69,6 +71,9 @@ class NumPyOps(PlainOps):
         return not np.all(condition)
 
 
+_CODES = {np.dtype(name): code for name, code in DTYPE_CODES.items() if name != "bfloat16"}
+
+
 class NumPyAdapter(Adapter):
     name = "numpy"
     tensor_name = "NumPy array"
@@ -88,17 +93,15 @@ class NumPyAdapter(Adapter):
     def device(self, tensor: Any) -> str:
         return "cpu"
 
-    def fingerprint(self, values: Sequence[Any]) -> Hashable:
-        key: list[Any] = []
-        for value in values:
-            kind = type(value)
-            if kind is np.ndarray or kind is np.memmap:
-                key += (value.dtype, value.shape, value.strides, value.flags.writeable)
-            elif value is None or isinstance(value, float | int | str | np.number):
-                key.append(kind)
-            else:
-                return None
-        return tuple(key)
+    def _read(self, tensor: Any) -> View | None:
+        if type(tensor) is not np.ndarray or tensor.dtype not in _CODES:
+            return super()._read(tensor)
+        geometry = tensor.ctypes.data, tensor.shape, tensor.strides, 1
+        return _CODES[tensor.dtype], 0, *geometry, False, not tensor.flags.writeable
+
+    def _maker(self, dtype: str, device: str) -> Maker:
+        kind = _dtype(dtype)
+        return (lambda sizes, strides: np.empty(sizes, kind),)
 
     def allocator(self, sizes: tuple[int, ...], dtype: str, device: str) -> Callable[[], Any]:
         return partial(np.empty, sizes, _dtype(dtype))

@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from importlib import import_module
@@ -172,31 +172,18 @@ class PaddleAdapter(Adapter):
             return TensorInfo(
                 _dtype_name(tensor.dtype), tuple(tensor.shape), (), device, plain_only=reason, staged=True
             )
-        self.check_memory(tensor, label)
-        device, size = _device_of(tensor.place), tensor.element_size()
+        is_usual = tensor.is_dense() and tensor._is_initialized() and tensor._place_str == "Place(cpu)"
+        if not is_usual:  # this runs at every call, and these questions take longer than all the others
+            self.check_memory(tensor, label)
+        device, size = "cpu" if is_usual else _device_of(tensor.place), tensor.element_size()
         return TensorInfo(
             _dtype_name(tensor.dtype),
             tuple(tensor.shape),
             tuple([stride * size for stride in tensor.strides]),
             device,
             not tensor.stop_gradient and paddle.is_grad_enabled(),
-            plain_only="is a distributed tensor" if tensor.is_dist() else _private_format(device),
+            plain_only=None if is_usual else "is a distributed tensor" if tensor.is_dist() else _private_format(device),
         )
-
-    def fingerprint(self, values: Sequence[Any]) -> Hashable:
-        key: list[Any] = [self.name, paddle.is_grad_enabled()]
-        for value in values:
-            if isinstance(value, paddle.Tensor):
-                if not (value.is_dense() and (value._is_initialized() or 0 in value.shape)):
-                    return None
-                if (place := value._place_str) != "Place(cpu)" and _private_format(self.device(value)):
-                    return None
-                key += (value.dtype, tuple(value.shape), tuple(value.strides), place, value.stop_gradient)
-            elif value is None or isinstance(value, float | int | str | np.number):
-                key.append(type(value))
-            else:
-                return None
-        return tuple(key) if paddle.in_dynamic_mode() else None
 
     def check_memory(self, tensor: Any, label: str) -> None:
         is_dense = tensor.is_dense() or tensor.is_dist()

@@ -114,7 +114,7 @@ def _flattened(plain: PlainCall, values: list[Any], count: int) -> Callable[...,
 
     def run(*tensors: Any) -> Any:
         given = dict(zip(places, tensors, strict=True))
-        return plain.run([given.get(n, value) for n, value in enumerate(values)])
+        return plain.run(plain.arguments, [given.get(n, value) for n, value in enumerate(values)])
 
     traced = make_fx(run)(*(values[n].clone() for n in places))
     return lambda *args, **_: traced(*(args[n] if n < count else values[n] for n in places))

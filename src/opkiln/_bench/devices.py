@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from opkiln import _registry
-from opkiln._builder import get_builder
+from opkiln._backend.builder import get_builder
 from opkiln._errors import ArgumentError, FallbackError, FallbackWarning
 from opkiln._op import OpLike
 from opkiln._timing import Run, device_turn, host_turn, race

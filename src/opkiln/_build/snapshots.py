@@ -6,12 +6,17 @@ import ctypes
 import hashlib
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from opkiln import _machine
-from opkiln._build import folders
+from opkiln._build import folders, prebuilt
 from opkiln._build.cache import Entry
-from opkiln._errors import CannotBuildError
+from opkiln._errors import BuildError, CannotBuildError
+
+_Found = TypeVar("_Found", bound=Entry | None)
+_Loaded = TypeVar("_Loaded")
 
 _MOST_IN_MEMORY = 128  # each holds a file descriptor for good
 
@@ -82,3 +87,21 @@ def lasting_copy(entry: Entry) -> Path:
             path.write_bytes(data)
             _lasting[digest] = path
     return _lasting[digest]
+
+
+def first_usable(
+    find: Callable[[], _Found], use: Callable[[_Found], _Loaded], refusal: Callable[[OSError], BuildError], explains: bool = False
+) -> _Loaded:
+    """Uses what `find` gives. It looks again after a wheel's library is refused, or a cached one has changed.
+
+    If `refusal` `explains` the loader's words, it is also what is said of a wheel's library.
+    """
+    while True:
+        entry = find()
+        try:
+            return use(entry)
+        except OSError as error:
+            if isinstance(entry, Entry) and entry.wheel:
+                prebuilt.pass_over(entry, str(refusal(error) if explains else error))
+            elif not isinstance(error, Changed):  # which building it again mends
+                raise refusal(error) from error

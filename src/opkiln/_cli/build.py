@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from opkiln._builder import get_builder
+from opkiln._backend.builder import get_builder
 from opkiln._cli import find_buildable
 from opkiln._errors import ArgumentError
 from opkiln._op import OpLike

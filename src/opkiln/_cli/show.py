@@ -3,7 +3,7 @@
 from argparse import Namespace
 from pathlib import PurePath
 
-from opkiln._builder import get_builder
+from opkiln._backend.builder import get_builder
 from opkiln._cli import find_buildable
 from opkiln._op import OpLike
 

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 import torch.distributed as distributed
 
+from opkiln._backend.builder import NotImplementedBuilder, OpBuilder
 from opkiln._build.plan import Recipe
-from opkiln._builder import NotImplementedBuilder, OpBuilder
 from opkiln._cluster.ranks import Ranks
 from opkiln._cluster.sharing import share
 from opkiln._errors import BuildError, OpkilnError, in_words
-from opkiln._selftest.cases import variants_of
 from opkiln._selftest.report import FORMAT, Report
+from opkiln._verify.cases import variants_of
 
 _ALLREDUCE_ELEMENTS = 1 << 20
 _MOST_SHOWN = 3  # wrong ranks, in full; the JSON has them all
@@ -74,9 +74,9 @@ def _recipes(builders: Sequence[OpBuilder], dtypes: Sequence[str], quick: bool) 
     recipes = []
     for builder in builders:
         if not isinstance(builder, NotImplementedBuilder):
-            recipes += builder._support_recipes()
-            for op in builder.op._ops:
-                recipes += [builder._recipe(op, each) for each in variants_of(op._definition, dtypes, quick)]
+            for definition in builder.op._definitions:
+                variants = variants_of(definition, dtypes, quick)
+                recipes += [builder._backend.recipe(definition, variant) for variant in variants]
     return recipes
 
 

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opkiln import _registry, _settings
+from opkiln._backend.base import Backend
+from opkiln._backend.builder import NotImplementedBuilder, OpBuilder, get_builder
 from opkiln._build import folders, ninja, obtain, output, templates
 from opkiln._build.plan import BuildPlan, Recipe, key_of
-from opkiln._builder import NotImplementedBuilder, OpBuilder, get_builder
 from opkiln._errors import BuildError, OpNotImplementedError
 from opkiln._export import names, plans, variants
 from opkiln._export.interface import Function
@@ -33,11 +34,11 @@ def _builder(ops: Sequence[OpLike], backend: str, target: str | None, emulate: b
     return builders[0]
 
 
-def _cpu_tiers(op: OpLike, newest: str | None) -> dict[str, tuple[OpBuilder, Sequence[str]]]:
+def _cpu_tiers(op: OpLike, newest: str | None) -> dict[str, tuple[Backend, Sequence[str]]]:
     named = get_builder(op, "cpu", newest or "baseline").target
     features = next(each for each in plans.CPU_TIERS if named in each)
     tiers = list(features)[: list(features).index(named) + 1 if newest else None]
-    return {tier: (get_builder(op, "cpu", tier), features[tier]) for tier in tiers}
+    return {tier: (get_builder(op, "cpu", tier)._backend, features[tier]) for tier in tiers}
 
 
 def _libraries(recipe: Recipe, builds: Sequence[BuildPlan]) -> dict[str, bytes]:
@@ -107,13 +108,15 @@ def export(
     if tiers:
         builds = plans.for_cpu(name, functions, api, tiers)
     else:
-        builds = plans.for_device(name, functions, api, builder, get_builder(ops[0], "cpu", "baseline"))
+        builds = plans.for_device(
+            name, functions, api, builder._backend, get_builder(ops[0], "cpu", "baseline")._backend
+        )
     texts = {
         "include/opkiln.h": templates.text("export/opkiln.h"),
         f"include/{name}.h": header,
         f"lib/cmake/{name}/{name}Config.cmake": templates.render("export/config.cmake.j2", **context),
         f"lib/pkgconfig/{name}.pc": templates.render("export/package.pc.j2", **context),
     }
-    recipe = builder._recipe(inner[0])._replace(name=name, target=", ".join(targets), op_key=key_of("export", name))
+    recipe = builder._recipes()[0]._replace(name=name, target=", ".join(targets), op_key=key_of("export", name))
     _install(name, out, builds, _libraries(recipe, builds), texts)
     return Exported(out / "include" / f"{name}.h", out / "lib" / f"lib{name}.so", targets, functions)

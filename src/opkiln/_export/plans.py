@@ -1,11 +1,11 @@
-"""The builds of an exported library. Their compilers and flags are those of the builders' own plans."""
+"""The builds of an exported library. Their compilers and flags are those of the backends' own plans."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 
+from opkiln._backend.base import Backend
 from opkiln._build import pthreads, templates
 from opkiln._build.plan import BuildPlan, Step
-from opkiln._builder import OpBuilder
 from opkiln._export.interface import Function
 from opkiln._export.names import stem
 from opkiln._lowering.library import LibrarySource
@@ -40,12 +40,12 @@ def _texts(*names: str) -> dict[str, str]:
 
 
 def _front(
-    name: str, host: OpBuilder, public: Sequence[str], files: dict[str, str], steps: list[Step], libraries: list[str]
+    name: str, host: Backend, public: Sequence[str], files: dict[str, str], steps: list[Step], libraries: list[str]
 ) -> BuildPlan:
     """Compiles the front end for the `host`, and links it with what `steps` make."""
     files = files | _texts(*_FRONT, *_CALL)
     files["exports.map"] = "{\n  global:\n" + "".join(f"    {each};\n" for each in public) + "  local: *;\n};\n"
-    base = host._plan(_NOTHING)
+    base = host.plan(_NOTHING)
     compiler = _compiler(base)
     steps = steps + [_compile(compiler, each) for each in files if each.endswith(".c") and "/" not in each]
     # A library is linked only if an object before it needs it.
@@ -64,13 +64,13 @@ def for_cpu(
     name: str,
     functions: Sequence[Function],
     api: dict[str, str],
-    tiers: Mapping[str, tuple[OpBuilder, Sequence[str]]],
+    tiers: Mapping[str, tuple[Backend, Sequence[str]]],
 ) -> list[BuildPlan]:
-    """`tiers` holds each one's builder and CPU features, the oldest first. They all compile the same sources."""
+    """`tiers` holds each one's backend and CPU features, the oldest first. They all compile the same sources."""
     oldest = next(iter(tiers.values()))[0]
     kernels: dict[str, str] = {}
     for function in functions:
-        for file, text in oldest._render(LibrarySource(function.exports, {})).items():
+        for file, text in oldest.render(LibrarySource(function.exports, {})).items():
             kernels[
                 f"kernels/{function.number}-{function.stem[:100]}-{file}"
                 if file.startswith("kernels")
@@ -79,28 +79,28 @@ def for_cpu(
     steps = []
     sources = sorted((file for file in kernels if file.endswith(".c")), key=lambda file: -len(kernels[file]))
     symbols = ["okl_run", *(variant.symbol for function in functions for variant in function.variants)]
-    for tier, (builder, _) in tiers.items():
+    for tier, (backend, _) in tiers.items():
         names = f"kernels/names{suffix(tier)}.h"
         kernels[names] = "".join(f"#define {symbol} {symbol}{suffix(tier)}\n" for symbol in symbols)
-        compiler = (*_compiler(builder._plan(_NOTHING)), "-include", names)
+        compiler = (*_compiler(backend.plan(_NOTHING)), "-include", names)
         steps += [_compile(compiler, source, suffix(tier)) for source in sources]
     table = ", ".join(f'{{"{tier}", {" | ".join(features) or 0}}}' for tier, (_, features) in tiers.items())
     files = api | kernels | _texts("export/cpu.c", "vector/pool.c") | {"tiers.h": f"#define OKL_TIERS {table}\n"}
     files |= pthreads.FILES
-    steps.append(pthreads.stand_in(_compiler(oldest._plan(_NOTHING))))
+    steps.append(pthreads.stand_in(_compiler(oldest.plan(_NOTHING))))
     # The pool's threads sleep inside the library, so dlclose must leave it in memory.
     libraries = ["-lm", "-pthread", "-Wl,-z,nodelete"]
     return [_front(name, oldest, _public(name, functions), files, steps, libraries)]
 
 
 def for_device(
-    name: str, functions: Sequence[Function], api: dict[str, str], builder: OpBuilder, host: OpBuilder
+    name: str, functions: Sequence[Function], api: dict[str, str], backend: Backend, host: Backend
 ) -> list[BuildPlan]:
     """The vendor's compiler makes a library of its own, just as it does for Python, and the front end links to it."""
-    kernels = builder._plan(LibrarySource([each for function in functions for each in function.exports], {}))
+    kernels = backend.plan(LibrarySource([each for function in functions for each in function.exports], {}))
     link, library = kernels.steps[-1], f"lib{name}_kernels.so"
     renamed = Step(library, link.inputs, tuple(library if word == link.output else word for word in link.command))
-    files = api | _texts("export/device.c") | {"tiers.h": f"#define OKL_TARGET {templates.c_string(builder.target)}\n"}
+    files = api | _texts("export/device.c") | {"tiers.h": f"#define OKL_TARGET {templates.c_string(backend.target)}\n"}
     libraries = ["-L.", f"-l{name}_kernels", "-Wl,-rpath,$ORIGIN"]
     front = _front(name, host, _public(name, functions), files, [], libraries)
     return [kernels._replace(steps=[*kernels.steps[:-1], renamed]), front]

@@ -1,4 +1,7 @@
-"""Run-time shapes: how a call's tensors broadcast, and the shapes that follow for its results."""
+"""Run-time shapes: how a call's tensors broadcast, and the shapes that follow for its results.
+
+The binder has its own form of this, for kernels. This one words the errors, and takes a tracing compiler's symbols.
+"""
 
 import math
 from collections.abc import Collection, Sequence
@@ -22,6 +25,19 @@ def _broadcast(first: Sizes, second: Sizes) -> Sizes | None:
         elif size != 1 and size != merged[axis]:
             return None
     return tuple(merged)
+
+
+def dense_strides(sizes: Sequence[int], item_size: int) -> Sizes:
+    strides = []
+    for size in reversed(sizes):
+        strides.append(item_size)
+        item_size *= max(size, 1)
+    return tuple(reversed(strides))
+
+
+def is_dense(sizes: Sequence[int], strides: Sequence[int], item_size: int) -> bool:
+    dense = dense_strides(sizes, item_size)
+    return 0 in sizes or all(size == 1 or a == b for size, a, b in zip(sizes, strides, dense, strict=True))
 
 
 def view_sizes(form: Form, sizes: Sizes) -> Sizes:

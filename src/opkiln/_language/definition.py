@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -53,6 +54,22 @@ class Definition:
         self.weights = self._default_weights() if weights is None else weights
         self._traces: dict[Structure, Program | TraceError] = {}
         self._tracing = threading.RLock()
+        self._specialised: dict[frozenset[str], Definition] = {}
+
+    def with_device_scalars(self, names: frozenset[str]) -> Definition:
+        """The same op, but that its kernel reads these float arguments itself, from tensors with no axes."""
+        if names not in self._specialised:
+            self._specialised[names] = Definition(self.function, self.gradient, self.weights, self.standard, names)
+        return self._specialised[names]
+
+    def values(self, structure: Structure, tensors: Sequence[Any], scalars: Sequence[Any]) -> list[Any]:
+        """A value for each parameter, from those of the tensors and scalars that are present."""
+        signature = self.signature
+        choices = zip(signature.structural, structure, strict=True)
+        given = {position: choice for position, choice in choices if signature.parameters[position].role == "option"}
+        given |= zip(signature.present(structure, "tensor"), tensors, strict=True)
+        given |= zip(signature.present(structure, "scalar"), scalars, strict=True)
+        return [given.get(position) for position in range(len(signature.names))]
 
     def program(self, structure: Structure) -> Program:
         if not self._traces:
@@ -138,3 +155,18 @@ class Definition:
             else:
                 dtypes.append(DEFAULTS[parameter.kind])
         return Variant(structure, tuple(dtypes))
+
+
+class Defined(ABC):
+    """An op or a composite, as a builder sees it."""
+
+    __name__: str
+
+    @property
+    @abstractmethod
+    def _definitions(self) -> list[Definition]:
+        """Of each op in it."""
+
+    @abstractmethod
+    def _pinned(self, builder: Any) -> Callable[..., Any]:
+        """A form of it whose every call takes that builder's kernels."""

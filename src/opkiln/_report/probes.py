@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from opkiln import _registry, _settings
+from opkiln._backend.builder import OpBuilder
 from opkiln._build import notes, trials
 from opkiln._build.plan import key_of
-from opkiln._builder import OpBuilder
 from opkiln._errors import OpkilnError, in_words
 from opkiln._report import workers
 from opkiln._report.packages import origin

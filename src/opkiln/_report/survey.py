@@ -6,24 +6,19 @@ import re
 from functools import cached_property
 from typing import Any
 
-from opkiln import _registry, _settings, lang
+from opkiln import _registry, _settings
+from opkiln._backend.builder import NotImplementedBuilder, OpBuilder, builder_for
 from opkiln._build import cache, folders, ninja, prebuilt, snapshots, trials
 from opkiln._build.obtain import look_up
 from opkiln._build.plan import Recipe
-from opkiln._builder import NotImplementedBuilder, OpBuilder, builder_for
 from opkiln._errors import BuildError, CannotBuildError, OpkilnError
-from opkiln._op import Op, OpLike
+from opkiln._op import OpLike
 from opkiln._report import probes
 from opkiln._sources.builder import SourceBuilder
 
 Finding = dict[str, Any]
 
 _NO_KERNEL_FIX = "Calls fall back to plain framework ops."
-
-
-@Op
-def _any_op(x: lang.Tensor) -> lang.Tensor:
-    return x
 
 
 def _reason_and_fix(message: str) -> tuple[str, str | None]:
@@ -76,11 +71,11 @@ class Survey:
 
     def environment(self) -> dict[str, Any]:
         trials.watcher = self._watcher
-        builder = self._backend(_any_op, self._target)
-        details = {str(label): str(text) for label, text in builder._environment().items()}
+        builder = self._backend(None, self._target)
+        details = {str(label): str(text) for label, text in builder._backend.environment().items()}
         target = None
         with contextlib.suppress(OpkilnError):
-            target = builder.target if builder._target_is_known() else None
+            target = builder.target if builder._backend.target_is_known else None
         return {
             "target": target,
             "problem": details.pop("problem", None),
@@ -101,9 +96,8 @@ class Survey:
         except trials.Unusable as unusable:
             return str(unusable)
 
-    def _recipe(self, builder: OpBuilder, op: Op) -> Recipe:
+    def _recipe(self, recipe: Recipe) -> Recipe:
         """Its toolchain is chosen once, not for each op."""
-        recipe = builder._recipe(op)
 
         def build_key() -> str:
             if recipe.target not in self._build_keys:
@@ -119,18 +113,19 @@ class Survey:
 
     def _entry(self, recipe: Recipe) -> cache.Entry | None:
         """None if it can be built. Raises what `load` would."""
-        while isinstance(found := look_up(recipe), cache.Entry):
-            try:
-                if self._is_host:  # loading a device's library would start its runtime
-                    snapshots.load(found)
-                return found
-            except OSError as error:
-                if found.wheel:
-                    prebuilt.pass_over(found, str(error))
-                elif not isinstance(error, snapshots.Changed):
-                    raise BuildError(f"its library cannot be loaded ({error}). Run `opkiln cache clear`.") from None
-        self._check_last_build(recipe)
-        return None
+
+        def use(entry: cache.Entry | None) -> cache.Entry | None:
+            if entry is None:
+                self._check_last_build(recipe)
+            elif self._is_host:  # loading a device's library would start its runtime
+                snapshots.load(entry)
+            return entry
+
+        return snapshots.first_usable(
+            lambda: found if isinstance(found := look_up(recipe), cache.Entry) else None,
+            use,
+            lambda error: BuildError(f"its library cannot be loaded ({error}). Run `opkiln cache clear`."),
+        )
 
     @staticmethod
     def _check_last_build(recipe: Recipe) -> None:
@@ -140,7 +135,7 @@ class Survey:
             raise BuildError(f"its last build failed ({diagnostic}). See {log}; `opkiln report --verify` tries again.")
 
     def _kernel(self, builder: OpBuilder) -> Finding:
-        recipes = [self._recipe(builder, op) for op in builder.op._ops]
+        recipes = [*map(self._recipe, builder._recipes())]
         try:
             entries = [self._entry(recipe) for recipe in recipes]
         except BuildError as error:
@@ -165,16 +160,16 @@ class Survey:
 
     def _kernel_for_an_unopened_device(self, builder: OpBuilder) -> Finding:
         """Its target is not known, so a library that is there may or may not serve it."""
-        typical = builder._deviceless()
+        typical = type(builder)(builder.op, builder._backend.deviceless().target)
         try:
             if not _settings.jit_allowed():
                 raise CannotBuildError("OPKILN_JIT=0 forbids compiling. Build the op beforehand, or unset it.")
-            self._recipe(typical, builder.op._ops[0]).build_key()
+            self._recipe(typical._recipes()[0]).build_key()
         except CannotBuildError as error:
             found = finding("fallback" if _settings.fallback_allowed() else "blocked", str(error))
         else:
             found = self._kernel(typical) | {"refused_prebuilt": []}
-        stored = prebuilt.targets(builder.op._ops[0].__name__, self._name) | self._cached_targets
+        stored = prebuilt.targets(builder.op._definitions[0].name, self._name) | self._cached_targets
         for target in sorted(stored):
             with contextlib.suppress(OpkilnError):
                 there = self._kernel(builder_for(builder.op, self._name, target))
@@ -194,7 +189,7 @@ class Survey:
                 return finding("not implemented", f"its sources are for {builder.backend}.")
             if not self._devices and builder.backend != self._name:
                 return self._without_device()
-            if not builder._backend_for(builder._project())._target_is_known():
+            if not builder._backend_for(builder._project()).target_is_known:
                 if not self._devices:
                     return self._without_device()
                 builder = builder._retargeted(None, self._target or getattr(self._backend, "example_target", None))
@@ -225,9 +220,9 @@ class Survey:
         if isinstance(builder, NotImplementedBuilder):
             fix = _NO_KERNEL_FIX if _settings.fallback_allowed() else "Unset OPKILN_FALLBACK to use framework ops."
             found = finding("not implemented", reason=f"{builder._why}.", fix=fix)
-        elif builder._target_is_known():
+        elif builder._backend.target_is_known:
             if self._is_host:
-                builder._check_runnable()
+                builder._backend.check_runnable()
             found = self._kernel(builder)
         elif self._devices:
             found = self._kernel_for_an_unopened_device(builder)

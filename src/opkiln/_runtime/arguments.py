@@ -1,32 +1,27 @@
 """Checks one call's arguments against its op, before anything is built or written."""
 
+import copy
 import numbers
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from operator import itemgetter
 from typing import Any
 
-from opkiln._adapters import Adapter, TensorInfo
 from opkiln._dtypes import INTEGER_RANGES, KINDS, Kind
 from opkiln._errors import ArgumentError
 from opkiln._graph.buffers import Buffer, buffers
-from opkiln._graph.shapes import Shapes
+from opkiln._graph.shapes import Shapes, Sizes
 from opkiln._language.definition import Definition, Variant
+from opkiln._runtime import descriptors
+from opkiln._runtime.adapter import Adapter, TensorInfo, type_name
+from opkiln._runtime.recording import picker
 
 _TENSOR_WORDS = {"float": "a floating-point", "int": "a signed integer or uint8", "bool": "a bool"}
 _SCALAR_WORDS = {"float": "a number", "int": "an integer", "bool": "a bool"}
 _SCALAR_TYPES: dict[Kind, Callable[[Any], float]] = {"float": float, "int": int, "bool": bool}
 
 
-def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """A quick function that takes the items at these positions."""
-    if len(positions) > 1:
-        return itemgetter(*positions)
-    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
-
-
-def type_name(value: object) -> str:
-    return "None" if value is None else f"a {type(value).__module__}.{type(value).__name__}".replace("builtins.", "")
+def sizes_of(tensors: Sequence[Any]) -> tuple[Sizes, ...]:
+    return tuple([tuple(tensor.shape) for tensor in tensors])
 
 
 def check_scalar(value: Any, kind: Kind, label: str, adapter: Adapter) -> None:
@@ -52,7 +47,7 @@ def check_scalar(value: Any, kind: Kind, label: str, adapter: Adapter) -> None:
 
 
 class Arguments:
-    """What is known of a call from its arguments' types, dtypes, shapes and devices. It holds no tensor."""
+    """A call that has passed its checks. It holds no tensor, and stands for any with its key that is not empty."""
 
     def __init__(self, definition: Definition, adapter: Adapter, values: Sequence[Any]) -> None:
         self.definition = definition
@@ -65,19 +60,33 @@ class Arguments:
         self.tensors = picker(self.tensor_positions)
         self.scalars = picker(self.scalar_positions)
         self.labels = [repr(tensor.name) for tensor in program.inputs]
-        self.infos = [self._describe(n, value) for n, value in enumerate(self.tensors(values))]
-        self.device = self.infos[self.tensor_positions.index(signature.lead)].device
-        for label, info in zip(self.labels, self.infos, strict=True):
+        infos = [self._describe(n, value) for n, value in enumerate(self.tensors(values))]
+        self.device = infos[self.tensor_positions.index(signature.lead)].device
+        for label, info in zip(self.labels, infos, strict=True):
             if info.device != self.device:
                 lead = signature.names[signature.lead]
                 raise ArgumentError(f"{label} is on {info.device}, but {lead!r} is on {self.device}. Move one.")
-        self.check_scalars(values)
-        self.shapes = Shapes(program, [info.sizes for info in self.infos], self.labels)
-        self.variant = Variant(structure, tuple(info.dtype for info in self.infos))
-        self.is_staged = any(info.staged for info in self.infos) or any(map(self._is_traced, self.scalars(values)))
+        for position, kind in zip(self.scalar_positions, program.scalars, strict=True):
+            check_scalar(values[position], kind, repr(signature.names[position]), adapter)
+        self._domain = Shapes(program, [info.sizes for info in infos], self.labels).domain
+        self.variant = Variant(structure, tuple(info.dtype for info in infos))
+        self.plain_only = [info.plain_only for info in infos]
+        self.is_staged = any(info.staged for info in infos) or any(map(self._is_traced, self.scalars(values)))
+        self.kind = adapter.name, self.device, self.variant, self.is_staged  # all that decides its kernel
         self.float_positions = [n for n, tensor in enumerate(program.inputs) if tensor.kind == "float"]
-        self.wanted = self._wanted()
-        self.needs_gradient = bool(self.wanted)
+        self.wanted = tuple(self._wanted(infos))
+
+    def through(self, adapter: Adapter) -> "Arguments":
+        """The same, for tensors that another adapter makes."""
+        other = copy.copy(self)
+        other.adapter = adapter
+        return other
+
+    def shapes(self, tensors: Sequence[Any]) -> Shapes:
+        return Shapes(self.program, sizes_of(tensors), self.labels)
+
+    def named(self, values: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.definition.signature.names, values, strict=True))
 
     def _describe(self, position: int, value: Any) -> TensorInfo:
         label, tensor = self.labels[position], self.program.inputs[position]
@@ -93,13 +102,9 @@ class Arguments:
             raise ArgumentError(f"{label} is written in place, but {info.read_only or 'is being traced'}.")
         return info
 
-    def check_scalars(self, values: Sequence[Any]) -> None:
-        for position, kind in zip(self.scalar_positions, self.program.scalars, strict=True):
-            check_scalar(values[position], kind, repr(self.definition.signature.names[position]), self.adapter)
-
-    def _wanted(self) -> list[int]:
+    def _wanted(self, infos: Sequence[TensorInfo]) -> list[int]:
         """The positions of the tensors that get a gradient. A framework that is tracing may ask for any, later."""
-        needing = [position for position, info in enumerate(self.infos) if info.needs_gradient]
+        needing = [position for position, info in enumerate(infos) if info.needs_gradient]
         if needing and self.program.updates:
             raise ArgumentError(
                 f"{self.labels[needing[0]]} needs a gradient, but an op that writes in place has none. "
@@ -122,15 +127,19 @@ class Arguments:
         return buffers(self.program, self.variant.dtypes, "forward")
 
     @property
+    def descriptor(self) -> bytes:
+        return descriptors.packed(descriptors.words(self.program, self.buffers))
+
+    @property
     def is_empty(self) -> bool:
-        return 0 in self.shapes.domain
+        return 0 in self._domain
 
     @property
     def is_recorded(self) -> bool:
         """Whether the op's own backward pass gives its gradients. If not, the framework differentiates plain ops."""
-        if not self.needs_gradient or self.is_empty:
+        if not self.wanted or self.is_empty:
             return False
-        if any(info.plain_only for info in self.infos):
+        if any(self.plain_only):
             return self.program.gradients is not None and self.adapter.records_plain_only and not self.is_staged
         return True
 

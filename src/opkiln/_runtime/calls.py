@@ -1,59 +1,52 @@
-"""A planned call, and the form of it that runs as a framework's plain ops."""
+"""A way to run an op's variant, and the way that uses a framework's plain ops."""
 
-from abc import ABC, abstractmethod
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opkiln._graph.nodes import Node
-from opkiln._runtime.arguments import Arguments
-from opkiln._runtime.recording import Recording
+from opkiln._graph.shapes import Shapes, Sizes
+from opkiln._runtime.arguments import Arguments, sizes_of
+from opkiln._runtime.recording import Passes, Recording, Tape
+
+if TYPE_CHECKING:
+    from opkiln._graph.evaluate import Evaluator
 
 
-class Call(ABC):
-    """Runs an op on any tensors with the dtypes, shapes and strides that it was planned for."""
+class Call(Passes):
+    """Serves every call of the same `Arguments.kind`, whichever gradients it wants."""
 
     def __init__(self, arguments: Arguments) -> None:
-        self.arguments = arguments
-        self.written = list(arguments.program.updates)
-        self.check_overlap: Callable[[list[int]], None] | None = None
-        if self.written and not any(info.plain_only for info in arguments.infos):
-            from opkiln._runtime.overlap import OverlapCheck, check_self_overlap
+        self.arguments, self.program, self.name = arguments, arguments.program, arguments.definition.name
+        self._recorders: dict[tuple[int, ...], Callable[..., Any]] = {}
 
-            for position in self.written:
-                check_self_overlap(arguments.infos[position], arguments.labels[position])
-            mutable = [tensor.mutable for tensor in arguments.program.inputs]
-            self.check_overlap = OverlapCheck(arguments.infos, mutable, arguments.labels.__getitem__)
+    def run(self, arguments: Arguments, values: Sequence[Any]) -> Any:
+        """A whole call, recorded by the framework's autograd if it needs a gradient."""
+        tensors, scalars = arguments.tensors(values), arguments.scalars(values)
+        if arguments.is_recorded:
+            return self.recorder(arguments.wanted)(tensors, arguments.numbers(scalars), sizes_of(tensors))
+        self.mark_written(tensors)
+        return arguments.returned(self.forward(tensors, scalars, False))
 
-    def run(self, values: Sequence[Any]) -> Any:
-        arguments = self.arguments
-        return arguments.returned(self.forward(arguments.tensors(values), arguments.scalars(values), False))
+    def mark_written(self, tensors: Sequence[Any]) -> None:
+        if self.program.updates:
+            self.arguments.adapter.mark_written([tensors[position] for position in self.program.updates])
 
-    @cached_property
-    def entry(self) -> Callable[[Sequence[Any]], Any]:
-        """Like `run`, and recorded by the framework's autograd if a gradient is needed."""
-        return Recording(self, self.arguments.wanted)._run if self.arguments.is_recorded else self.run
+    def recorder(self, wanted: tuple[int, ...]) -> Callable[..., Any]:
+        if wanted in self._recorders:
+            return self._recorders[wanted]
+        tape, record, returns_tuple = Tape(self, wanted), self.arguments.adapter.record, self.program.returns_tuple
 
-    @abstractmethod
-    def forward(self, tensors: Sequence[Any], scalars: Sequence[Any], save: bool) -> list[Any]:
-        """The results, followed by the saved reductions if `save`."""
+        def recorded(tensors: Sequence[Any], scalars: Sequence[Any], sizes: tuple[Sizes, ...]) -> Any:
+            results = record(Recording(tape, sizes), tensors, scalars)
+            return tuple(results) if returns_tuple else results[0]
 
-    @abstractmethod
-    def backward(self, tensors: Sequence[Any], scalars: Sequence[float], wanted: tuple[int, ...]) -> list[Any]:
-        """The gradients of the inputs at the `wanted` positions.
-
-        `tensors` are the inputs, cotangents, results and saved reductions. None stands for zeros,
-        and for anything that is not among `reads(wanted)`.
-        """
-
-    def reads(self, wanted: Sequence[int]) -> frozenset[int]:
-        from opkiln._graph import autodiff
-
-        reads = autodiff.backward(self.arguments.program).reads
-        return frozenset().union(*(reads[position] for position in wanted))
+        return self._recorders.setdefault(wanted, recorded)
 
     @cached_property
-    def plain(self) -> "PlainCall":
+    def plain(self) -> PlainCall:
         return PlainCall(self.arguments)
 
 
@@ -61,45 +54,52 @@ class PlainCall(Call):
     """With `reference`, it computes in float64, returns floats unrounded, and assigns nothing."""
 
     def __init__(self, arguments: Arguments, reference: bool = False) -> None:
+        super().__init__(arguments)
+        self._reference = reference
+        self._in_numpy = reference and not arguments.adapter.has_float64
+
+    def mark_written(self, tensors: Sequence[Any]) -> None:
+        """The framework sees these writes for itself."""
+
+    def _evaluator(self, sizes: Sequence[Sizes]) -> Evaluator:
         from opkiln._adapters.numpy import NumPyOps
         from opkiln._graph.evaluate import Evaluator
 
-        super().__init__(arguments)
-        self._reference = reference
-        dtypes = arguments.variant.dtypes
-        self._in_numpy = reference and not arguments.adapter.has_float64
-        self._ops = ops = NumPyOps() if self._in_numpy else arguments.adapter.plain_ops(arguments.device)
-        arithmetic = "float64" if reference or "float64" in dtypes else "float32"
-        self._evaluator = Evaluator(arguments.program, arguments.shapes, dtypes, ops, arithmetic)
+        arguments, dtypes = self.arguments, self.arguments.variant.dtypes
+        ops = NumPyOps() if self._in_numpy else arguments.adapter.plain_ops(arguments.device)
+        arithmetic = "float64" if self._reference or "float64" in dtypes else "float32"
+        return Evaluator(self.program, Shapes(self.program, sizes, arguments.labels), dtypes, ops, arithmetic)
 
-    def _assembled(self, values: dict[Node, Any], nodes: Sequence[Node], position: int) -> Any:
+    def _assembled(self, evaluator: Evaluator, values: dict[Node, Any], nodes: Sequence[Node], position: int) -> Any:
         buffer = self.arguments.buffers[position]
         dtype = "float64" if self._reference and nodes[0].kind == "float" else buffer.dtype
-        return self._evaluator.assemble([values[node] for node in nodes], buffer.form, dtype)
+        return evaluator.assemble([values[node] for node in nodes], buffer.form, dtype)
 
     def forward(self, tensors: Sequence[Any], scalars: Sequence[Any], save: bool) -> list[Any]:
-        arguments = self.arguments
+        arguments, evaluator = self.arguments, self._evaluator(sizes_of(tensors))
         program, adapter = arguments.program, arguments.adapter
-        if self.check_overlap and not self._reference:
-            self.check_overlap(adapter._addresses(tensors))
         if self._in_numpy:
             tensors = [adapter.to_numpy(tensor) for tensor in tensors]
             scalars = [adapter.to_numpy(each).item() if adapter.owns(each) else each for each in scalars]
         saved = program.saved if save else []
-        values = self._evaluator.run(program.roots + saved, dict(enumerate(tensors)), arguments.numbers(scalars))
+        values = evaluator.run(program.roots + saved, dict(enumerate(tensors)), arguments.numbers(scalars))
         made = [result.values for result in program.results] + [(node,) for node in saved]
-        outputs = [self._assembled(values, nodes, n) for n, nodes in enumerate(made, len(tensors))]
-        updates = {position: self._assembled(values, nodes, position) for position, nodes in program.updates.items()}
+        outputs = [self._assembled(evaluator, values, nodes, n) for n, nodes in enumerate(made, len(tensors))]
+        updates = {
+            position: self._assembled(evaluator, values, nodes, position) for position, nodes in program.updates.items()
+        }
         if self._reference:
             return outputs + list(updates.values())
         for position, value in updates.items():
-            self._ops.assign(tensors[position], value)
+            adapter.plain_ops(arguments.device).assign(tensors[position], value)
         return outputs
 
-    def backward(self, tensors: Sequence[Any], scalars: Sequence[float], wanted: tuple[int, ...]) -> list[Any]:
+    def backward(
+        self, tensors: Sequence[Any], scalars: Sequence[Any], wanted: tuple[int, ...], sizes: tuple[Sizes, ...]
+    ) -> list[Any]:
         from opkiln._graph import autodiff
 
-        gradients = autodiff.backward(self.arguments.program).gradients
+        gradients, evaluator = autodiff.backward(self.program).gradients, self._evaluator(sizes)
         roots = [node for position in wanted for node in gradients[position]]
-        values = self._evaluator.run(roots, dict(enumerate(tensors)), self.arguments.numbers(scalars))
-        return [self._assembled(values, gradients[n], n) for n in wanted]
+        values = evaluator.run(roots, dict(enumerate(tensors)), self.arguments.numbers(scalars))
+        return [self._assembled(evaluator, values, gradients[n], n) for n in wanted]

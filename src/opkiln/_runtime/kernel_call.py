@@ -1,138 +1,127 @@
-"""A planned call that runs as a kernel. All that depends only on shapes is worked out here, once."""
+"""A variant's generated kernels, on one device. The binder does the work of each call."""
 
-import ctypes
-import math
-import struct
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
-from opkiln._dtypes import SIZES
 from opkiln._errors import ArgumentError
-from opkiln._graph.buffers import Buffer, buffers
-from opkiln._runtime.arguments import Arguments
+from opkiln._graph.buffers import Buffer, Direction, buffers
+from opkiln._graph.limits import MOST_COLUMNS
+from opkiln._graph.nodes import Shape
+from opkiln._graph.shapes import Shapes, Sizes
+from opkiln._runtime import _binder, descriptors
+from opkiln._runtime.arguments import Arguments, sizes_of
 from opkiln._runtime.calls import Call
-from opkiln._runtime.layout import dense_strides, make_layout
-from opkiln._runtime.library import Function, Launcher, Library
-
-SCALAR_FORMATS = {"float": "d", "int": "q", "bool": "?7x"}
-ONE = ctypes.c_int64(1)
-
-_LARGE_OUTPUT = 8 << 20
-_MOST_BACKWARD_LAYOUTS = 16
+from opkiln._runtime.library import Library
+from opkiln._runtime.tables import SCALAR_ROLES, Kernel, Launcher, place_of
 
 
 class KernelCall(Call):
     def __init__(self, arguments: Arguments, library: Library, launcher: Launcher) -> None:
         super().__init__(arguments)
-        self._library = library
-        self._variant = arguments.definition.describe(arguments.variant)
-        self.function = library.function(self._variant, "forward")
-        self.launcher = launcher
-        self._addresses = arguments.adapter._addresses
-        inputs, results = len(arguments.infos), len(arguments.program.results)
-        made = arguments.buffers[inputs:]
-        self.allocators = [self._allocator(buffer) for buffer in made[:results]]
-        self._all_allocators = self.allocators + [self._allocator(buffer) for buffer in made[results:]]
-        self.unsaved = [0] * len(made[results:])
-        strides = [info.strides for info in arguments.infos] + [self._dense(buffer) for buffer in made]
-        guide = self.written[0] if self.written else inputs if made[0].form.shape.columns else 0
-        self._layout = make_layout(self.function, arguments.buffers, strides, arguments.shapes, guide)
-        self.layout_address = ctypes.addressof(self._layout)
-        self.pack = self._packer(len(strides))
-        self._backward_layouts: dict[Any, Any] = {}
+        self.library, self.launcher = library, launcher
+        self._reader = arguments.adapter._reader
+        self.kernel = self._kernel("forward", arguments.buffers)
+        self._outputs = tuple(range(len(self.program.inputs), len(arguments.buffers)))
+        self._results = self._outputs[: len(self.program.results)]
+        self._gradient_slots: dict[tuple[int, ...], tuple[int, ...]] = {}
 
-    def _packer(self, addresses: int) -> Any:
-        scalars = "".join(SCALAR_FORMATS[kind] for kind in self.arguments.program.scalars)
-        return struct.Struct(f"={1 + addresses}Q{scalars}").pack
-
-    def _dense(self, buffer: Buffer) -> tuple[int, ...]:
-        return dense_strides(self.arguments.shapes.tensor_sizes(buffer.form), SIZES[buffer.dtype])
-
-    def _allocator(self, buffer: Buffer) -> Any:
-        adapter, sizes = self.arguments.adapter, self.arguments.shapes.tensor_sizes(buffer.form)
-        allocate = adapter.allocator(sizes, buffer.dtype, self.arguments.device)
-        size, launcher = math.prod(sizes) * SIZES[buffer.dtype], self.launcher
-        if size < _LARGE_OUTPUT:
-            return allocate
-
-        def allocate_large() -> Any:
-            tensor = allocate()
-            launcher.prepare_output(adapter._addresses([tensor])[0], size)
-            return tensor
-
-        return allocate_large
-
-    def forward(self, tensors: Sequence[Any], scalars: Sequence[Any], save: bool) -> list[Any]:
-        outputs = []
-        for allocate in self._all_allocators if save else self.allocators:
-            outputs.append(allocate())
-        addresses = self._addresses((*tensors, *outputs))
-        if 0 in addresses:
-            for tensor, label in zip(tensors, self.arguments.labels, strict=True):
-                self.arguments.adapter.check_memory(tensor, label)
-        if self.check_overlap:
-            self.check_overlap(addresses[: len(tensors)])
-            self.arguments.adapter.mark_written([tensors[position] for position in self.written])
-        if not save:
-            addresses += self.unsaved
-        self.launcher.launch(self.function, ONE, self.pack(self.layout_address, *addresses, *scalars))
-        return outputs
+    def _kernel(self, direction: Direction, passed: Sequence[Buffer]) -> Kernel:
+        arguments = self.arguments
+        interface = self.library.interface(arguments.definition.describe(arguments.variant), direction)
+        extents = [(measure, Shape(rows, columns)) for measure, rows, columns in interface["extents"]]
+        words = descriptors.words(self.program, passed, extents, interface["has_rows"], interface["has_columns"])
+        made_roles = ("result", "saved") if direction == "forward" else ("gradient",)
+        makers = [
+            arguments.adapter._maker(buffer.dtype, arguments.device) if buffer.role in made_roles else None
+            for buffer in passed
+        ]
+        return Kernel(
+            descriptors.packed(words),
+            self.library.address(interface["symbol"]),
+            self.launcher,
+            tuple(makers),
+            place_of(arguments.device),
+            self.name,
+            bytes(SCALAR_ROLES[kind] for kind in self.program.scalars),
+            interface,
+        )
 
     @cached_property
-    def _backward(self) -> tuple[Function, list[Buffer], Any]:
-        passed = buffers(self.arguments.program, self.arguments.variant.dtypes, "backward")
-        return self._library.function(self._variant, "backward"), passed, self._packer(len(passed))
+    def backward_buffers(self) -> list[Buffer]:
+        return buffers(self.program, self.arguments.variant.dtypes, "backward")
+
+    @cached_property
+    def backward_kernel(self) -> Kernel:
+        return self._kernel("backward", self.backward_buffers)
+
+    def gradient_slots(self, wanted: tuple[int, ...]) -> tuple[int, ...]:
+        """Where the gradients of these inputs are among the backward pass's buffers."""
+        floats = self.arguments.float_positions
+        first = len(self.backward_buffers) - len(floats)
+        return self._gradient_slots.setdefault(wanted, tuple(first + floats.index(position) for position in wanted))
 
     def reads(self, wanted: Sequence[int]) -> frozenset[int]:
-        return super().reads(wanted) | self._backward[0].reads(wanted)
+        """A stored library may come from a release that derived its gradients differently."""
+        stored = dict(self.backward_kernel.interface["gradient_reads"])
+        return super().reads(wanted).union(*(stored[position] for position in wanted))
 
-    def backward(self, tensors: Sequence[Any], scalars: Sequence[float], wanted: tuple[int, ...]) -> list[Any]:
-        adapter = self.arguments.adapter
-        function, _, pack = self._backward
-        # Hooks and checkpointing may hand back saved tensors in another layout.
-        key = adapter.fingerprint(tensors)
-        planned = self._backward_layouts.get((key, wanted)) or self._plan_backward(tensors, wanted)
-        if planned is None:
-            return self.plain.backward(tensors, scalars, wanted)
-        if key is not None:
-            if len(self._backward_layouts) >= _MOST_BACKWARD_LAYOUTS:
-                self._backward_layouts.clear()
-            self._backward_layouts[key, wanted] = planned
-        layout, slots, allocators, template = planned
-        gradients = [allocate() for allocate in allocators]
-        present = [tensor for tensor in tensors if tensor is not None]
-        found = self._addresses(present + gradients)
-        if 0 in found:
-            for tensor in present:
-                adapter.check_memory(tensor, "a tensor saved for the backward pass")
-        addresses = template.copy()
-        for slot, address in zip(slots, found, strict=True):
-            addresses[slot] = address
-        self.launcher.launch(function, ONE, pack(ctypes.addressof(layout), *addresses, *scalars))
-        return gradients
+    def forward(self, tensors: Sequence[Any], scalars: Sequence[Any], save: bool) -> list[Any]:
+        made = self._outputs if save else self._results
+        outputs = _binder.run(self._reader, ((self.kernel, tensors, scalars),), made, None)
+        return self._refuse_forward([tensors]) if outputs is None else outputs
 
-    def _plan_backward(self, tensors: Sequence[Any], wanted: tuple[int, ...]) -> Any:
-        arguments = self.arguments
-        function, passed, _ = self._backward
-        strides: list[tuple[int, ...] | None] = [None] * len(passed)
-        slots = [position for position, tensor in enumerate(tensors) if tensor is not None]
-        for position in slots:
-            buffer = passed[position]
-            info = arguments.adapter.describe(tensors[position], repr(buffer.name))
-            if info.plain_only:
-                return None
-            expected = (buffer.dtype, arguments.shapes.tensor_sizes(buffer.form), arguments.device)
-            if (info.dtype, info.sizes, info.device) != expected:
-                raise ArgumentError(
-                    f"{arguments.definition.name}: the backward pass needs {buffer.name!r} to be {expected}, "
-                    f"but it has become {info.dtype, info.sizes, info.device}."
-                )
-            strides[position] = info.strides
-        floats = arguments.float_positions
-        made = [len(tensors) + floats.index(position) for position in wanted]
-        for position in made:
-            strides[position] = self._dense(passed[position])
-        layout = make_layout(function, passed, strides, arguments.shapes, made[0])
-        template = [self.launcher.absent_address] * len(tensors) + [0] * len(floats)
-        return layout, slots + made, [self._allocator(passed[position]) for position in made], template
+    def backward(
+        self, tensors: Sequence[Any], scalars: Sequence[Any], wanted: tuple[int, ...], sizes: tuple[Sizes, ...]
+    ) -> list[Any]:
+        made = self._gradient_slots.get(wanted) or self.gradient_slots(wanted)
+        gradients = _binder.run(self._reader, ((self.backward_kernel, tensors, scalars),), made, sizes)
+        if gradients is not None:
+            return gradients
+        shapes = Shapes(self.program, sizes, self.arguments.labels)
+        if self._has_plain_only(tensors, self.backward_buffers, shapes, "the backward pass"):
+            return self.plain.backward(tensors, scalars, wanted, sizes)
+        return self.refuse_size(sizes)
+
+    def _has_plain_only(self, tensors: Sequence[Any], passed: Sequence[Buffer], shapes: Shapes, reader: str) -> bool:
+        """Raises if a tensor is not what it was. Hooks and checkpointing may hand back anything."""
+        adapter, has_plain_only = self.arguments.adapter, False
+        for tensor, buffer in zip(tensors, passed, strict=False):
+            if tensor is not None:
+                info = adapter.describe(tensor, f"a tensor saved for {reader}")
+                if info.plain_only:
+                    has_plain_only = True
+                    continue
+                adapter.check_memory(tensor, f"a tensor saved for {reader}")
+                expected = (buffer.dtype, shapes.tensor_sizes(buffer.form), self.arguments.device)
+                if (info.dtype, info.sizes, info.device) != expected:
+                    raise ArgumentError(
+                        f"{self.name}: {reader} needs {buffer.name!r} to be {expected}, "
+                        f"but it has become {info.dtype, info.sizes, info.device}."
+                    )
+        return has_plain_only
+
+    def _refuse_forward(self, items: Sequence[Sequence[Any]]) -> NoReturn:
+        for tensors in items:
+            for tensor, label in zip(tensors, self.arguments.labels, strict=True):
+                self.arguments.adapter.check_memory(tensor, label)
+        self.refuse_size(*map(sizes_of, items))
+
+    def refuse_size(self, *items: tuple[Sizes, ...]) -> NoReturn:
+        width = max(max(Shapes(self.program, sizes, self.arguments.labels).domain[-1:], default=1) for sizes in items)
+        if self.kernel.interface["has_columns"] and width > MOST_COLUMNS:
+            raise ArgumentError(f"it uses the column index, so rows must be shorter than 2^31, not {width}.")
+        raise ArgumentError("its tensors have no memory, are not those that were checked, or have over 2^55 elements.")
+
+
+def run_together(items: Sequence[tuple[KernelCall, Sequence[Any]]]) -> list[list[Any]]:
+    """The results for each call's values. All that share a kernel go in one launch."""
+    if not items:
+        return []
+    first, count = items[0][0], len(items[0][0].program.results)
+    tensors, scalars = first.arguments.tensors, first.arguments.scalars
+    given = tuple((call.kernel, tensors(values), scalars(values)) for call, values in items)
+    outputs = _binder.run(first._reader, given, first._results, None)
+    if outputs is None:
+        first._refuse_forward([item[1] for item in given])
+    return [outputs[number * count : (number + 1) * count] for number in range(len(items))]

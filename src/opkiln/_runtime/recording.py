@@ -2,62 +2,118 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from operator import itemgetter
+from typing import Any
 
-if TYPE_CHECKING:
-    from opkiln._graph.program import Program
-    from opkiln._runtime.calls import Call
+from opkiln._graph.program import Program
+from opkiln._graph.shapes import Sizes
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """A quick function that takes the items at these positions."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
+class Passes(ABC):
+    """One way to run one variant of an op, on tensors of any shapes and strides."""
+
+    name: str
+    program: Program
+
+    @abstractmethod
+    def forward(self, tensors: Sequence[Any], scalars: Sequence[Any], save: bool) -> list[Any]:
+        """The results, followed by the saved reductions if `save`."""
+
+    @abstractmethod
+    def backward(
+        self, tensors: Sequence[Any], scalars: Sequence[Any], wanted: tuple[int, ...], sizes: tuple[Sizes, ...]
+    ) -> list[Any]:
+        """The gradients of the inputs at the `wanted` positions, given every input's `sizes`.
+
+        `tensors` are the inputs, cotangents, results and saved reductions. None stands for zeros,
+        and for anything that is not among `reads(wanted)`.
+        """
+
+    @property
+    @abstractmethod
+    def plain(self) -> Passes:
+        """The same, as the framework's own ops."""
+
+    def reads(self, wanted: Sequence[int]) -> frozenset[int]:
+        from opkiln._graph import autodiff
+
+        reads = autodiff.backward(self.program).reads
+        return frozenset().union(*(reads[position] for position in wanted))
 
 
 class Tape:
-    """Picks what to keep from a forward pass, and lays it out again as `Call.backward` takes it."""
+    """Picks what to keep from a forward pass, and lays it out again as `Passes.backward` takes it."""
 
-    def __init__(self, program: Program, reads: frozenset[int]) -> None:
-        self._inputs, self._results = inputs, results = len(program.inputs), len(program.results)
-        self._size = inputs + 2 * results + len(program.saved)
-        self._slots = [n for n in range(self._size) if n in reads or n >= inputs + 2 * results]
-        self._slots = [n for n in self._slots if not inputs <= n < inputs + results]
-        self._sources = [n if n < inputs else n - results for n in self._slots]
+    def __init__(self, passes: Passes, wanted: Iterable[int]) -> None:
+        self.passes, self.wanted = passes, tuple(wanted)
+        self.inputs, self.results = len(passes.program.inputs), len(passes.program.results)
+        # From the wanted gradients and a None, to one of those for each input.
+        self.spread = picker([self.wanted.index(n) if n in self.wanted else -1 for n in range(self.inputs)])
 
-    def kept(self, inputs_and_outputs: Sequence[Any]) -> list[Any]:
-        return [inputs_and_outputs[n] for n in self._sources]
+    @cached_property
+    def _kept_slots(self) -> list[int]:
+        first_result, reads = self.inputs + self.results, self.passes.reads(self.wanted)
+        first_saved = first_result + self.results
+        read = [slot for slot in (*range(self.inputs), *range(first_result, first_saved)) if slot in reads]
+        return read + [first_saved + number for number in range(len(self.passes.program.saved))]
 
-    def restored(self, kept: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-        tensors: list[Any] = [None] * self._size
-        for slot, tensor in zip(self._slots, kept, strict=True):
-            tensors[slot] = tensor
-        tensors[self._inputs : self._inputs + self._results] = cotangents[: self._results]
-        return tensors
+    @cached_property
+    def keep(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
+        """Takes the inputs, then the forward pass's outputs."""
+        return picker([slot if slot < self.inputs else slot - self.results for slot in self._kept_slots])
+
+    @cached_property
+    def restore(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
+        """Takes what was kept, then the cotangents, then a None."""
+        given = [*self._kept_slots, *range(self.inputs, self.inputs + self.results)]
+        count = self.inputs + 2 * self.results + len(self.passes.program.saved)
+        return picker([given.index(slot) if slot in given else -1 for slot in range(count)])
 
 
 class Recording:
-    """Serves every call with the same dtypes, shapes and strides, and holds no tensor."""
+    """Serves calls whose tensors have these sizes, and holds no tensor."""
 
-    def __init__(self, call: Call, wanted: Iterable[int]) -> None:
-        self._call = call
-        self.name = call.arguments.definition.name
-        self.wanted = tuple(wanted)  # the positions, among the tensors, of those that get a gradient
-        self.is_hand_written = call.arguments.program.gradients is not None  # so plain `results` would not give it
-        self._inputs, self._results = len(call.arguments.infos), len(call.arguments.program.results)
+    def __init__(self, tape: Tape, sizes: tuple[Sizes, ...]) -> None:
+        self._tape, self._sizes = tape, sizes
 
-    @cached_property
-    def _tape(self) -> Tape:
-        return Tape(self._call.arguments.program, self._call.reads(self.wanted))
+    @property
+    def name(self) -> str:
+        return self._tape.passes.name
+
+    @property
+    def wanted(self) -> tuple[int, ...]:
+        """The positions, among the tensors, of those that get a gradient."""
+        return self._tape.wanted
+
+    @property
+    def is_hand_written(self) -> bool:
+        """Whether the gradient is, so that differentiating the plain `results` would not give it."""
+        return self._tape.passes.program.gradients is not None
 
     def narrowed(self, wanted: Iterable[int]) -> Recording:
         """For a framework that learns only later which gradients it needs."""
-        return Recording(self._call, wanted)
+        return Recording(Tape(self._tape.passes, wanted), self._sizes)
 
     def results(self, tensors: Sequence[Any], scalars: Sequence[Any], *, plain: bool = False) -> list[Any]:
         """The forward pass where no backward one will follow. `plain` is as for `backward`."""
-        return (self._call.plain if plain else self._call).forward(tensors, scalars, False)
+        passes = self._tape.passes
+        return (passes.plain if plain else passes).forward(tensors, scalars, False)
 
     def forward(self, tensors: Sequence[Any], scalars: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The results, and the tensors to keep for `backward`."""
-        outputs = self._call.forward(tensors, scalars, True)
-        return outputs[: self._results], self._tape.kept((*tensors, *outputs))
+        tape = self._tape
+        outputs = tape.passes.forward(tensors, scalars, True)
+        return outputs[: tape.results], [*tape.keep((*tensors, *outputs))]
 
     def backward(
         self, kept: Sequence[Any], cotangents: Sequence[Any], scalars: Sequence[Any], *, plain: bool = False
@@ -66,14 +122,7 @@ class Recording:
 
         With `plain`, they are made of the framework's own ops, which it can differentiate again.
         """
-        call = self._call.plain if plain else self._call
-        gradients: list[Any] = [None] * self._inputs
-        found = call.backward(self._tape.restored(kept, cotangents), scalars, self.wanted)
-        for position, gradient in zip(self.wanted, found, strict=True):
-            gradients[position] = gradient
-        return gradients
-
-    def _run(self, values: Sequence[Any]) -> Any:
-        arguments = self._call.arguments
-        scalars = arguments.numbers(arguments.scalars(values))
-        return arguments.returned(arguments.adapter.record(self, arguments.tensors(values), scalars))
+        tape = self._tape
+        passes = tape.passes.plain if plain else tape.passes
+        found = passes.backward(tape.restore((*kept, *cotangents, None)), scalars, tape.wanted, self._sizes)
+        return [*tape.spread((*found, None))]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opkiln._runtime.arguments import Arguments
-from opkiln._runtime.calls import PlainCall
+from opkiln._runtime.calls import Call, PlainCall
 
 Named = Mapping[str, Any]
 
@@ -26,29 +26,22 @@ class VendorCall(PlainCall):
     def __init__(self, arguments: Arguments, vendor: VendorOp) -> None:
         super().__init__(arguments)
         self.vendor = vendor
-        self._names = arguments.definition.signature.names
 
-    def named(self, values: Sequence[Any]) -> Named:
-        return dict(zip(self._names, values, strict=True))
-
-    def run(self, values: Sequence[Any]) -> Any:
-        if self.check_overlap:
-            adapter, tensors = self.arguments.adapter, self.arguments.tensors(values)
-            self.check_overlap(adapter._addresses(tensors))
-            adapter.mark_written([tensors[position] for position in self.written])  # fused optimizers do not
-        return self.vendor.run(self.named(values))
+    def run(self, arguments: Arguments, values: Sequence[Any]) -> Any:
+        Call.mark_written(self, arguments.tensors(values))  # fused optimizers do not
+        return self.vendor.run(arguments.named(values))
 
 
-def run_items(items: Sequence[tuple[VendorCall, Sequence[Any]]]) -> list[list[Any]]:
+def run_together(items: Sequence[tuple[VendorCall, Sequence[Any]]]) -> list[list[Any]]:
     """The results of each item of a call with lists."""
     groups: dict[VendorOp, list[Named]] = {}
     results = []
     for call, values in items:
         returned = None
         if call.vendor.run_many:
-            groups.setdefault(call.vendor, []).append(call.named(values))
+            groups.setdefault(call.vendor, []).append(call.arguments.named(values))
         else:
-            returned = call.vendor.run(call.named(values))
+            returned = call.vendor.run(call.arguments.named(values))
         results.append(list(returned) if isinstance(returned, tuple) else [returned])
     for vendor, group in groups.items():
         assert vendor.run_many

@@ -3,11 +3,13 @@
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 from opkiln import _registry
-from opkiln._adapters import Adapter
-from opkiln._builder import NotImplementedBuilder, OpBuilder, get_builder
+from opkiln._backend.builder import NotImplementedBuilder, OpBuilder, get_builder
+from opkiln._dispatch.dispatcher import Dispatcher
+from opkiln._dispatch.hand_written import HandWrittenCall, Replacement
 from opkiln._errors import (
     ArgumentError,
     CannotBuildError,
@@ -19,12 +21,13 @@ from opkiln._errors import (
 )
 from opkiln._language.definition import Variant
 from opkiln._op import Op, OpLike
+from opkiln._runtime.adapter import Adapter
+from opkiln._runtime.arguments import Arguments
 from opkiln._runtime.calls import Call
-from opkiln._runtime.dispatch import Dispatcher
-from opkiln._selftest.cases import ALL, Case, cases_for, data_dtype, suits, variants_of
-from opkiln._selftest.memory import Memory
 from opkiln._selftest.report import Failure, OpReport, Report
-from opkiln._selftest.trial import Kernels, Trial
+from opkiln._verify.cases import ALL, Case, cases_for, data_dtype, suits, variants_of
+from opkiln._verify.memory import Memory
+from opkiln._verify.trial import Kernels, Trial
 
 _MOST_BUILDS = 4
 
@@ -36,15 +39,14 @@ class _Scope(NamedTuple):
     progress: Callable[[str], None]
 
 
-class _GuardedDispatcher(Dispatcher):
-    """Its calls with lists allocate their results inside margins."""
+class _NotingDispatcher(Dispatcher):
+    hand_written: Replacement | None = None  # that the latest case has run
 
-    def __init__(self, op: Op, builder: OpBuilder, memory: Memory) -> None:
-        super().__init__(op, builder)
-        self._memory = memory
-
-    def plan(self, adapter: Adapter, values: Sequence[Any]) -> Call:
-        return self._memory.guarded(super().plan(adapter, values), values)
+    def route(self, arguments: Arguments, values: Sequence[Any], takes_vendor: bool) -> Call:
+        call = super().route(arguments, values, takes_vendor)
+        if isinstance(call, HandWrittenCall):
+            self.hand_written = call.replacement
+        return call
 
 
 def _device_of(builder: OpBuilder) -> tuple[Adapter, str]:
@@ -70,15 +72,13 @@ class _OpTest:
         self._op, self._builder, self._scope, self._command = op, builder, scope, command
         self._definition = op._definition
         self._memory = memory = Memory(adapter, device)
-        single, listed = Dispatcher(op, builder), _GuardedDispatcher(op, builder, memory)
-        single.router.takes_hand_written = listed.router.takes_hand_written = not builder.emulated
-        self._replacement = single.router.replacement(device)
-        signature = self._definition.signature
-        self._kernels = Kernels(
-            device,
-            lambda values: single.plan(adapter, values),
-            lambda values: signature.apply(lambda *args, **kwargs: listed.call(args, kwargs), values),
+        replacements = {} if builder.emulated else op._replacements
+        self._dispatcher = dispatcher = _NotingDispatcher(
+            op, self._definition, replacements, builder, checks_first_use=False, adapter=memory.guarding
         )
+        self._replacement = dispatcher.router.replacement(device)
+        apply = partial(self._definition.signature.apply, lambda *args, **kwargs: dispatcher.call(args, kwargs))
+        self._kernels = Kernels(device, dispatcher.plan, apply)
         self.report = OpReport(op.__name__)
 
     def run(self) -> None:
@@ -118,7 +118,7 @@ class _OpTest:
     def _build(self, variants: Sequence[Variant]) -> dict[Variant, Exception | None]:
         def failure(variant: Variant | None) -> Exception | None:
             try:
-                self._builder._library(self._op, variant)
+                self._builder._backend.library(self._definition, variant)
             except Exception as error:
                 return error
             return None
@@ -137,22 +137,23 @@ class _OpTest:
         for case in cases:
             if suits(case, trial.program, self._kernels.device == "cpu"):
                 self._scope.progress(f"{report.op}: {case.name} ({title})")
+                self._dispatcher.hand_written = None
                 try:
-                    with self._builder._in_some_order(f"{case.name} {title}"):
+                    with self._builder._backend.in_some_order(f"{case.name} {title}"):
                         compared = trial.run(case)
                 except Exception as error:
                     compared = True
                     self._fail(variant, case, trial.arguments, error)
                 report.cases += compared
-                report.hand_written += compared and bool(self._memory.hand_written)
+                report.hand_written += compared and bool(self._dispatcher.hand_written)
                 report.blank += not compared
         report.worst = max(report.worst, trial.worst)
         return [f"{name} ({title})" for name in trial.unchecked]
 
     def _fail(self, variant: Variant, case: Case | None, arguments: str, error: Exception) -> None:
         failures, problem = self.report.failures, in_words(error)
-        if case and self._memory.hand_written:
-            problem = f"with {self._memory.hand_written}, {problem}"
+        if case and self._dispatcher.hand_written:
+            problem = f"with {self._dispatcher.hand_written}, {problem}"
         if case is None and any(each.problem == problem for each in failures):
             return  # the standard variants share one build
         dtype = data_dtype(self._definition, variant)

@@ -6,17 +6,18 @@ import copy
 import json
 import sys
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 from opkiln import _registry, _settings
-from opkiln._build import cache, output, prebuilt, snapshots
+from opkiln._backend.base import Backend
+from opkiln._backend.buildable import Buildable
+from opkiln._backend.builder import backend_for
+from opkiln._build import cache, output, snapshots
 from opkiln._build.obtain import look_up, obtain
 from opkiln._build.plan import Recipe
-from opkiln._buildable import Buildable
-from opkiln._builder import OpBuilder
 from opkiln._errors import ArgumentError, BuildError, CannotBuildError
-from opkiln._op import Composite
 from opkiln._sources import loading, project
 from opkiln._sources.project import Location, Project, Request, listed
 from opkiln._sources.recipe import recipe_for
@@ -105,17 +106,19 @@ class SourceBuilder(Buildable):
 
     def load(self, verbose: bool = False) -> Any:
         """The module, if the sources have a PYBIND11_MODULE; else an object with the extern "C" functions."""
-        while True:
+        projects: list[Project] = []
+
+        def find() -> cache.Entry:
             found, entry = self._obtain(verbose)
-            backend = self._backend_for(found)
-            backend._check_runnable()
-            try:
-                return loading.loaded(found, entry, backend.device_type, Tools(found, backend).library_folders)
-            except OSError as error:
-                if entry.wheel:
-                    prebuilt.pass_over(entry, str(loading.refusal(self.name, error)))
-                elif not isinstance(error, snapshots.Changed):  # which building it again mends
-                    raise loading.refusal(self.name, error) from error
+            projects.append(found)
+            return entry
+
+        def use(entry: cache.Entry) -> Any:
+            backend = self._backend_for(found := projects[-1])
+            backend.check_runnable()
+            return loading.loaded(found, entry, backend.device_type, Tools(found, backend).library_folders)
+
+        return snapshots.first_usable(find, use, partial(loading.refusal, self.name), explains=True)
 
     def compile_commands(self, folder: Location = ".") -> Path:
         """Write compile_commands.json in the folder, and return its path. Rendered sources go in a folder beside it."""
@@ -152,15 +155,13 @@ class SourceBuilder(Buildable):
             return found._replace(host_flags=[each for each in host if not each.option.startswith("-gencode")])
         return found
 
-    def _backend_for(self, found: Project) -> OpBuilder:
-        """The backend's builder, for its targets and toolchains. It has no op of its own to build."""
+    def _backend_for(self, found: Project) -> Backend:
         name = self._requested_backend or found.backend or "cpu"
-        if (builder_class := _registry.load(_registry.BACKENDS, name)) is None:
-            raise CannotBuildError(f"{self.name} needs the {name} backend, which is not installed.")
         # As in torch, an extension is compiled for any CPU of its kind unless its own flags say otherwise.
         target = "baseline" if name == "cpu" and found.kind != "plain" else self._requested_target
-        builder: OpBuilder = builder_class(Composite(load_sources, ()), target)
-        return builder
+        if (backend := backend_for(name, target)) is None:
+            raise CannotBuildError(f"{self.name} needs the {name} backend, which is not installed.")
+        return backend
 
     def _retargeted(self, backend: str | None, target: str | None) -> SourceBuilder:
         other = copy.copy(self)

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from opkiln._adapters import Adapter, adapter_for
 from opkiln._errors import ArgumentError
-from opkiln._runtime.arguments import type_name
-from opkiln._runtime.layout import dense_strides
+from opkiln._graph.shapes import is_dense
+from opkiln._runtime.adapter import Adapter, adapter_for, type_name
 from opkiln._sources import prototypes
 from opkiln._sources.prototypes import Parameter
 
@@ -118,11 +117,6 @@ def _item_size(dtype: str, name: str) -> int:
     if dtype != "bool":
         raise ArgumentError(f"{name} has the dtype {dtype}, which means nothing to C. Convert it to numbers.")
     return 1
-
-
-def is_dense(sizes: Sequence[int], strides: Sequence[int], item_size: int) -> bool:
-    dense = dense_strides(sizes, item_size)
-    return 0 in sizes or all(size == 1 or a == b for size, a, b in zip(sizes, strides, dense, strict=True))
 
 
 class Functions:

@@ -1,12 +1,11 @@
 """A project's identity for one backend and target, and the way to its plan."""
 
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from opkiln import _settings
+from opkiln._backend.base import Backend
 from opkiln._build.plan import BuildPlan, Recipe, Wanted, key_of
-from opkiln._builder import OpBuilder
 from opkiln._errors import BuildError
 from opkiln._sources import flags, torch_build
 from opkiln._sources.headers import Places, digest_of_many
@@ -17,7 +16,7 @@ from opkiln._sources.units import Attempt, History, own_folders
 _VERSION = 1  # of the defaults and of a manifest's record of headers
 
 
-def recipe_for(project: Project, backend: OpBuilder, history: History | None = None) -> Recipe:
+def recipe_for(project: Project, backend: Backend, history: History | None = None) -> Recipe:
     tools = Tools(project, backend)
     own = own_folders(project.sources, project.host_flags + project.device_flags)
     variant = tools.torch.description if tools.torch else "any torch and Python"
@@ -54,7 +53,7 @@ def recipe_for(project: Project, backend: OpBuilder, history: History | None = N
             return False
 
     def plan() -> BuildPlan:
-        if backend.backend == "rocm" and tools.torch and any(each.suffix == ".cu" for each in project.sources):
+        if backend.name == "rocm" and tools.torch and any(each.suffix == ".cu" for each in project.sources):
             raise BuildError(
                 f"{project.name} has CUDA sources, and opkiln does not translate them for ROCm. "
                 "Run torch.utils.hipify or hipify-perl on them, and name the .hip files."
@@ -68,19 +67,14 @@ def recipe_for(project: Project, backend: OpBuilder, history: History | None = N
         made.exports["linked"] = linked_digests()  # in place, as the build adds the headers to it
         return made
 
-    def lesser() -> Iterator[Recipe]:
-        ranks = {target: backend._rank(target) for target in backend._wheel_targets(os.uname().machine)}
-        for _, target in sorted((rank, target) for target, rank in ranks.items() if rank):
-            yield recipe_for(project, type(backend)(backend.op, target))
-
     return Recipe(
         project.name,
-        backend.backend,
+        backend.name,
         backend.target,
-        key_of(project.name, content, variant, backend.backend, backend.target),
+        key_of(project.name, content, variant, backend.name, backend.target),
         build_key,
         plan,
-        wanted=Wanted(project.name, [(content, variant)], backend._rank),
+        wanted=Wanted(project.name, [(content, variant)], backend.rank),
         is_current=is_current,
-        lesser=lesser,
+        lesser=lambda: (recipe_for(project, older) for older in backend.lesser()),
     )

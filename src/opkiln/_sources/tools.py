@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opkiln import _settings
+from opkiln._backend.base import Backend
+from opkiln._backend.device import DeviceBackend
 from opkiln._build.toolchains import Proven
-from opkiln._builder import OpBuilder
-from opkiln._device.builder import DeviceOpBuilder
 from opkiln._errors import ArgumentError, CannotBuildError
 from opkiln._sources import flags, hosts, torch_build
 from opkiln._sources.flags import Flag
@@ -57,21 +57,21 @@ class Compiler(NamedTuple):
 class Tools:
     """Nothing is looked for until it is needed, since a cached or prebuilt library needs no compiler."""
 
-    def __init__(self, project: Project, backend: OpBuilder) -> None:
+    def __init__(self, project: Project, backend: Backend) -> None:
         self._project, self._backend = project, backend
-        self._device = backend if isinstance(backend, DeviceOpBuilder) else None
+        self._device = backend if isinstance(backend, DeviceBackend) else None
         self.torch = None if project.kind == "plain" else torch_build.installed()
         self._compilers: dict[str, Compiler] = {}
         self.languages = [self._language(source) for source in project.sources]
 
     def _language(self, source: Source) -> str:
-        backend, suffix = self._backend.backend, source.suffix
+        backend, suffix = self._backend.name, source.suffix
         if suffix in DEVICE_SUFFIXES:
             if DEVICE_SUFFIXES[suffix] == backend or (suffix, backend) == (".cu", "rocm"):
                 return "device"
             raise ArgumentError(f"{source.name} is for the {DEVICE_SUFFIXES[suffix]} backend, not for {backend}.")
         # SYCL is mostly kept in .cpp files.
-        if self._device and suffix == self._device.family().suffix and not self._project.backend:
+        if self._device and suffix == self._device.hooks.family().suffix and not self._project.backend:
             return "device"
         if suffix == C_SUFFIX or suffix in CXX_SUFFIXES:
             return "c" if suffix == C_SUFFIX and not self.torch else "c++"  # torch has always compiled C as C++
@@ -110,7 +110,7 @@ class Tools:
         if standard and not flags.standard(self.users_flags(language)):
             words.append(f"-std={standard}")
         if self.torch:
-            words += self.torch.compile_flags(self._backend.backend, language == "device")
+            words += self.torch.compile_flags(self._backend.name, language == "device")
         return words
 
     def _all_flags(self, language: str) -> list[Flag]:
@@ -119,13 +119,13 @@ class Tools:
         return [*(Flag((each,)) for each in macros), *self.users_flags(language)]
 
     def _for_host(self, language: str) -> Compiler:
-        machine, machine_flags = self._backend._host_machine()
+        machine, machine_flags = self._backend.host_machine()
         host = hosts.find(hosts.C if language == "c" else hosts.CXX, self._standard(language), machine)
         tuning = [] if self.torch else ["-O2", *machine_flags, *_OWN_DATA.get((host.family, language), ())]
         return Compiler(
             host.launcher,
             host.command,
-            ["-fPIC", *tuning, *_HOST_FLAGS.get(self._backend.backend, ()), *self._defaults(language)],
+            ["-fPIC", *tuning, *_HOST_FLAGS.get(self._backend.name, ()), *self._defaults(language)],
             self._all_flags(language),
             (self.torch.include_dirs if self.torch else {}) | self._toolkit_dirs("include"),
             {f"{language}{n}": Path(folder) for n, folder in enumerate(host.system_dirs)},
@@ -136,10 +136,10 @@ class Tools:
     @cached_property
     def _proven(self) -> Proven:
         assert self._device
-        return self._device._toolchain()
+        return self._device.toolchain()
 
     def _for_device(self) -> Compiler:
-        backend, toolchain = self._backend.backend, self._proven.toolchain
+        backend, toolchain = self._backend.name, self._proven.toolchain
         launcher = hosts.chosen_launcher()[:1] if backend in _KNOWN_TO_CCACHE else ()
         chosen = self._all_flags("device")
         overridden = tuple(
@@ -208,7 +208,7 @@ class Tools:
             linker += [] if self.torch else [_PLAIN_LINK]
             libraries = ["-lm"]
         if self.torch:
-            libraries = [*self.torch.link_flags(self._backend.backend, project.kind), *libraries]
+            libraries = [*self.torch.link_flags(self._backend.name, project.kind), *libraries]
         # An extension's OpenMP is the one that torch has loaded.
         shared = [each for each in project.host_flags if each.option.startswith(_FOR_LINKER_TOO) and not self.torch]
         linker = [word for word in linker if word != "-shared"] + ([] if project.kind == "program" else ["-shared"])

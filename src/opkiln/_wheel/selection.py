@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from opkiln import _registry, _settings
+from opkiln._backend.base import Backend
+from opkiln._backend.builder import NotImplementedBuilder, OpBuilder, backend_for, builder_for
 from opkiln._build.plan import BuildPlan, Recipe, Step
-from opkiln._builder import NotImplementedBuilder, OpBuilder, builder_for
 from opkiln._errors import BuildError, CannotBuildError, OpNotImplementedError, UnknownNameError
 from opkiln._lowering.library import lower
 from opkiln._op import Op, OpLike
@@ -24,15 +25,10 @@ class Planned(NamedTuple):
     plan: BuildPlan
 
 
-def _builder_class(backend: str) -> Any:
-    if (found := _registry.load(_registry.BACKENDS, backend)) is None:
-        raise UnknownNameError(f"no {backend} backend is installed.")
+def _backend(name: str, target: str | None = None) -> Backend:
+    if (found := backend_for(name, target)) is None:
+        raise UnknownNameError(f"no {name} backend is installed.")
     return found
-
-
-def _target(backend: str, name: str) -> str:
-    builder: OpBuilder = _builder_class(backend)(sum_of_squares, name)
-    return builder.target
 
 
 def shared_out(backends: Sequence[str], targets: Sequence[str]) -> dict[str, list[str]]:
@@ -42,7 +38,7 @@ def shared_out(backends: Sequence[str], targets: Sequence[str]) -> dict[str, lis
         refusals = []
         for backend, own in chosen.items():
             try:
-                own.append(_target(backend, target))
+                own.append(_backend(backend, target).target)
                 break
             except UnknownNameError as error:
                 refusals.append(str(error))
@@ -52,17 +48,17 @@ def shared_out(backends: Sequence[str], targets: Sequence[str]) -> dict[str, lis
 
 
 def _targets(backend: str, named: Sequence[str], machine: str | None) -> list[str]:
-    names = named or _builder_class(backend)._wheel_targets(machine or os.uname().machine)
+    names = named or _backend(backend).wheel_targets(machine or os.uname().machine)
     if not names:
-        example = getattr(_builder_class(backend), "example_target", "its chip's name")
+        example = getattr(_backend(backend).hooks, "example_target", "its chip's name")
         raise CannotBuildError(f"a wheel for {backend} needs a target. Name one, such as {example}.")
-    return list(dict.fromkeys(_target(backend, name) for name in names))
+    return list(dict.fromkeys(_backend(backend, name).target for name in names))
 
 
 def _check_one_machine(places: Sequence[tuple[str, str]], machine: str | None) -> None:
     """A device's host code is known only from its libraries, but the CPU's tiers can be refused before a build."""
     tiers = {target for backend, target in places if backend == "cpu"}
-    named = {each for each in MACHINES.values() if tiers & set(_builder_class("cpu")._wheel_targets(each))}
+    named = {each for each in MACHINES.values() if tiers & set(_backend("cpu").wheel_targets(each))}
     check_alike(named | {machine} if machine else named)
 
 
@@ -79,15 +75,15 @@ def planned(
     places = [(backend, target) for backend, named in targets.items() for target in _targets(backend, named, machine)]
     _check_one_machine(places, machine)
     libraries: list[Planned] = []
-    served: dict[tuple[str, str], OpBuilder] = {}
+    served: set[tuple[str, str]] = set()
     for op in _with_helpers([each for each in ops if isinstance(each, OpLike)]):
         definition, builders = op._definition, list(_builders(op, places, all_needed))
         variants = packed_variants(definition)
         digests = {definition.describe(each): definition.program(each.structure).digest for each in variants}
         source = lower(definition, variants)
         for builder in builders:
-            served[builder.backend, builder.target] = builder
-            libraries.append(Planned(definition.name, builder._recipe(op), digests, builder._plan(source)))
+            served.add((builder.backend, builder.target))
+            libraries.append(Planned(definition.name, builder._recipes()[0], digests, builder._backend.plan(source)))
     reached = {backend for backend, _ in places if any(_is_for(each, backend) for each in ops)}
     for each in ops:
         libraries += _hand_written(each, places) if isinstance(each, SourceBuilder) else []
@@ -95,11 +91,6 @@ def planned(
         f"{name} ({target})" for name, target in places if (name, target) not in served and name not in reached
     ]:
         raise BuildError(f"none of the ops has a kernel for {missing[0]}. Leave that out.")
-    for builder in served.values():
-        for recipe in builder._support_recipes():
-            assert recipe.wanted
-            digests = {name: digest for digest, name in recipe.wanted.contents}
-            libraries.append(Planned(recipe.wanted.op, recipe, digests, recipe.plan()))
     return libraries
 
 

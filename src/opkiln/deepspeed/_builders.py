@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from deepspeed.accelerator import get_accelerator
 
 from opkiln import _registry, _settings
-from opkiln._builder import OpBuilder, builder_for
+from opkiln._backend.builder import OpBuilder, builder_for
 from opkiln._errors import BuildError, CannotBuildError, OpNotImplementedError
 from opkiln.deepspeed._fused_optimizers import FusedAdam, FusedLamb, FusedLion
 from opkiln.deepspeed._host_optimizers import CPUAdagrad, CPUAdam, CPULion
@@ -53,7 +53,7 @@ class Builder:
             for builder in self._kernel_builders():
                 # Without a kernel the module still works, and its first call says why it falls back.
                 tolerated = CannotBuildError if builder.run_on_hardware else BuildError
-                if builder._target_is_known():
+                if builder._backend.target_is_known:
                     with contextlib.suppress(tolerated, OpNotImplementedError):
                         builder.load(verbose)
             cls._module = cls.module_class(lambda: cls.original().load())

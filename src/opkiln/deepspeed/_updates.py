@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from opkiln import _registry
+from opkiln._dispatch.dispatcher import NO_TENSOR
 from opkiln._errors import ArgumentError
 from opkiln._op import _interceptor
 
@@ -58,9 +59,8 @@ class Update:
         with torch.no_grad():
             if _interceptor.get():
                 self.op(*columns, **scalars)
-            elif zipped := dispatcher.zipped(dispatcher.bound(tuple(columns), scalars)):
-                zipped.tracked = ()  # DeepSpeed's kernels do not tell autograd of their writes
-                dispatcher.prepare(zipped)()
+            else:  # DeepSpeed's kernels do not tell autograd of their writes
+                dispatcher.prepare(dispatcher.bound(tuple(columns), scalars), NO_TENSOR)()
 
     def _named(self, scalars: Sequence[Any]) -> dict[str, Any]:
         return {

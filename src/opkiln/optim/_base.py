@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 
 from opkiln import _registry
+from opkiln._dispatch.dispatcher import FIRST_TENSOR
 from opkiln._errors import ArgumentError
 from opkiln._op import Op
 from opkiln.optim import _memory
@@ -160,10 +161,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             names = self.state_names(group) + ["master"] * has_master + ["step"] * ("step" in signature.names)
             columns = self._columns(chosen[0], chosen[2], names, group, pending)
             if "step" in columns:
-                counts = self._step_counts.get((number, has_master))
-                if counts is None or not counts.are(columns["step"]) or isinstance(counts, StepCounts) == on_device:
-                    counts = DeviceStepCounts(chosen[2], params[0].device) if on_device else StepCounts(chosen[2])
-                    self._step_counts[number, has_master] = counts
+                counts = self._counts_of(number, has_master, chosen[0], chosen[2], columns["step"], on_device)
                 columns["step"] = counts.upcoming()
                 pending.actions.append(counts.advance)
             if "first_step" in signature.names:
@@ -171,10 +169,26 @@ class FusedOptimizer(torch.optim.Optimizer):
                 columns["first_step"] = bool(own and pending.new_states) and [
                     own.isdisjoint(self.state.get(param, ())) for param in chosen[0]
                 ]
-            zipped = self._op._dispatcher.zipped(signature.bind((chosen[0], chosen[1]), arguments | columns))
-            assert zipped is not None
-            zipped.tracked = (0,)  # graphs hold parameters, never state
-            pending.actions.append(self._op._dispatcher.prepare(zipped))
+            values = signature.bind((chosen[0], chosen[1]), arguments | columns)
+            pending.actions.append(self._op._dispatcher.prepare(values, FIRST_TENSOR))  # no graph holds state
+
+    def _counts_of(
+        self, number: int, has_master: bool, params: list[Any], states: list[State], steps: list[Any], on_device: bool
+    ) -> StepCounts | DeviceStepCounts:
+        counts = self._step_counts.get((number, has_master))
+        if counts and isinstance(counts, DeviceStepCounts) == on_device and counts.choose(steps):
+            return counts
+        if on_device:
+            counts = DeviceStepCounts(states, params[0].device)
+        else:  # with those that have no gradient now, as an expert that no token chose will have one again
+            stepping, index = set(map(id, params)), self._state_index()
+            idle = (
+                index.get(id(param), {}) for param in self.param_groups[number]["params"] if id(param) not in stepping
+            )
+            counts = StepCounts(states + [own for own in idle if "step" in own and ("master" in own) == has_master])
+        counts.choose([state["step"] for state in states])
+        self._step_counts[number, has_master] = counts
+        return counts
 
     def _columns(
         self, params: list[Any], states: list[State], names: list[str], group: dict[str, Any], pending: _Pending

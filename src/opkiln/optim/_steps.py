@@ -9,26 +9,30 @@ import torch
 
 
 class StepCounts:
-    """Makes some states' counts into views of one buffer, so that all of them advance in one operation."""
+    """Makes some states' counts into views of one buffer, so that any of them advance in one operation."""
 
     def __init__(self, states: Sequence[dict[str, Any]]) -> None:
         self._counts = np.array([float(state["step"]) for state in states], np.float32)
-        self._views = torch.from_numpy(self._counts).unbind()
-        self._addresses = list(map(torch.Tensor.data_ptr, self._views))
-        for state, view in zip(states, self._views, strict=True):
+        whole = torch.from_numpy(self._counts)
+        self._start = whole.data_ptr()
+        for state, view in zip(states, whole.unbind(), strict=True):
             state["step"] = view
 
-    def are(self, counts: Sequence[Any]) -> bool:
-        """Whether these are the views, and nothing has moved them to other memory."""
-        is_same = len(counts) == len(self._views) and all(map(is_, counts, self._views))
-        return is_same and list(map(torch.Tensor.data_ptr, counts)) == self._addresses
+    def choose(self, counts: Sequence[Any]) -> bool:
+        """Makes these the counts of the coming step, unless any lies outside the buffer."""
+        try:
+            addresses = np.fromiter(map(torch.Tensor.data_ptr, counts), np.int64, len(counts))
+        except (TypeError, RuntimeError):  # a number, as in a new state, or a tensor with no memory of its own
+            return False
+        self._chosen = (addresses - self._start) // self._counts.itemsize
+        return bool(self._chosen.min() >= 0 and self._chosen.max() < len(self._counts))
 
     def upcoming(self) -> int | list[int]:
-        counts = self._counts.astype(int) + 1
+        counts = self._counts[self._chosen].astype(int) + 1
         return int(counts[0]) if (counts == counts[0]).all() else list(counts.tolist())
 
     def advance(self) -> None:
-        self._counts += 1
+        self._counts[self._chosen] += 1
 
 
 class DeviceStepCounts:
@@ -41,7 +45,7 @@ class DeviceStepCounts:
                 state["step"] = torch.tensor(float(count), dtype=torch.float32, device="cpu").to(device)
         self._counts = [state["step"] for state in states]
 
-    def are(self, counts: Sequence[Any]) -> bool:
+    def choose(self, counts: Sequence[Any]) -> bool:
         return len(counts) == len(self._counts) and all(map(is_, counts, self._counts))
 
     def upcoming(self) -> list[torch.Tensor]:

@@ -1,7 +1,7 @@
 """torch tensors."""
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
 from operator import mul
 from typing import Any
 
@@ -10,28 +10,29 @@ import torch
 from torch.autograd import forward_ad
 
 from opkiln import _registry
-from opkiln._adapters import Adapter, TensorInfo
-from opkiln._adapters.torch import autograd, scan
+from opkiln._adapters.torch import autograd, profiling
 from opkiln._adapters.torch.plain import TorchOps
+from opkiln._dispatch.dispatcher import Dispatcher
 from opkiln._errors import ArgumentError
 from opkiln._graph.evaluate import PlainOps
-from opkiln._op import Op
-from opkiln._runtime.layout import dense_strides
+from opkiln._runtime.adapter import Adapter, TensorInfo
+from opkiln._runtime.descriptors import DTYPE_CODES
 from opkiln._runtime.recording import Recording
+from opkiln._runtime.tables import Exchange, Maker, Reader, View, place_of
 
 _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
 _PLAIN_TYPES = frozenset({_Tensor, _Parameter})
-_SCALAR_TYPES = frozenset({float, int, bool, str, type(None), np.float64, np.float32, np.int64})
+_CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items()}
 _grad_enabled = torch.is_grad_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _transforms_active = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing
+_forward_mode_level = partial(getattr, forward_ad, "_current_level")
 _BUMPS_VERSIONS_OF_LISTS = torch.__version__ >= "2.5"
-
-
-def _is_watched() -> bool:
-    """Whether torch wants to see each operation, rather than just have it run."""
-    return _dispatch_modes() > 0 or _transforms_active() or _jit_tracing() or forward_ad._current_level >= 0
+# What Inductor's code allocates with. It skips the dispatcher, which is over half of a small tensor's cost.
+_empty_on_cpu = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
+# Unless each gives the answer that follows it, torch wants to see every operation, rather than just have it run.
+_WATCHERS = (_dispatch_modes, 0, _transforms_active, False, _jit_tracing, False, _forward_mode_level, -1)
 
 
 def _is_symbolic(tensor: Any) -> bool:
@@ -66,19 +67,36 @@ def _why_plain_only(tensor: Any) -> str | None:
         return "is a lazy view, whose memory does not hold its values"
     if tensor.is_meta:
         return "is on the meta device"
-    return None if tensor.is_cpu else _unreadable(tensor.device.type)(tensor)
+    unreadable = None if tensor.is_cpu else _unreadable(tensor.device.type)
+    return unreadable(tensor) if unreadable else None
 
 
 @cache
-def _unreadable(device_type: str) -> Callable[[Any], str | None]:
-    backend = _registry.load(_registry.BACKENDS, _registry.backend_for_device(device_type))
-    return backend.unreadable if backend else lambda tensor: None
+def _unreadable(device_type: str) -> Callable[[Any], str | None] | None:
+    """The backend's hook, unless it is the default one."""
+    from opkiln._backend.builder import OpBuilder
+
+    hook = (_registry.load(_registry.BACKENDS, _registry.backend_for_device(device_type)) or OpBuilder).unreadable
+    return None if getattr(hook, "__func__", None) is vars(OpBuilder)["unreadable"].__func__ else hook
+
+
+def _find_place(tensor: Any) -> tuple[int, Callable[[Any], str | None] | None] | None:
+    return None if tensor.is_meta else (place_of(str(tensor.device)), _unreadable(tensor.device.type))
+
+
+def _exchange() -> Exchange | None:
+    api, storage = getattr(_Tensor, "__dlpack_c_exchange_api__", None), torch.UntypedStorage
+    if type(api).__name__ != "PyCapsule":
+        return None
+    guards = _Tensor.is_neg, _Tensor.untyped_storage, storage.data_ptr, storage.nbytes
+    return Exchange(api, (_Tensor, _Parameter), _grad_enabled, *guards, {}, _find_place)
 
 
 class TorchAdapter(Adapter):
     name = "torch"
     tensor_name = "torch tensor"
     address = staticmethod(torch.Tensor.data_ptr)
+    _profiled = staticmethod(profiling.profiled)
 
     def owns(self, value: object) -> bool:
         return isinstance(value, _Tensor)
@@ -107,39 +125,33 @@ class TorchAdapter(Adapter):
         if not _fits_its_storage(tensor):
             raise ArgumentError(f"{label} has no memory behind it: its storage was freed or shrunk.")
 
-    def fingerprint(self, values: Sequence[Any]) -> Hashable:
-        if _is_watched():
-            return None
-        recording = _grad_enabled()
-        key: list[Any] = []
+    def _read_quickly(self, tensor: Any) -> View | None:
+        """For a torch with no exchange API, while it watches no call."""
         try:
-            for value in values:
-                kind = type(value)
-                if kind is _Tensor or kind is _Parameter:
-                    # Meta tensors, freed ones and autograd's symbolic zeros have no address.
-                    if value.is_neg() or (not value.data_ptr() and (value.numel() or value.is_meta)):
-                        return None
-                    device = value.is_cpu or value.device
-                    if not _fits_its_storage(value) or (device is not True and _unreadable(device.type)(value)):
-                        return None
-                    key += (
-                        value.dtype,
-                        value.shape,
-                        value.stride(),
-                        device,
-                        recording and value.requires_grad,
-                    )
-                elif kind in _SCALAR_TYPES:
-                    key.append(kind)
-                else:
-                    return None
+            address = type(tensor) in _PLAIN_TYPES and tensor.is_cpu and not tensor.is_neg() and tensor.data_ptr()
+            if address and tensor.dtype in _CODES and _fits_its_storage(tensor):
+                geometry = address, tensor.shape, tensor.stride(), tensor.itemsize
+                return _CODES[tensor.dtype], 0, *geometry, tensor.requires_grad and _grad_enabled(), False
         except RuntimeError:  # a sparse, nested or batched tensor has no plain memory
-            return None
-        return tuple(key)
+            pass
+        return self._read(tensor)
 
-    def _matcher(self, tensors: list[Any], okl_scan: int | None) -> Callable[[list[Any]], Any]:
-        in_c = scan.matcher(tensors, okl_scan, _is_watched) if self.fingerprint(tensors) else None
-        return in_c or super()._matcher(tensors, okl_scan)
+    @cached_property
+    def _reader(self) -> Reader:
+        reads = self._read_quickly, self._read, self.address
+        return Reader(*reads, self.mark_written, _WATCHERS, profiling.is_profiling, _exchange())
+
+    def _maker(self, dtype: str, device: str) -> Maker:
+        if device == "cpu" and _empty_on_cpu:
+            return _empty_on_cpu, getattr(torch, dtype)
+        like = torch.empty(0, dtype=getattr(torch, dtype), device=device)  # quicker than two keyword arguments
+        return (like.new_empty_strided,)
+
+    @staticmethod
+    def _compiled_call() -> Callable[..., Any]:
+        from opkiln._adapters.torch import operators
+
+        return operators.call
 
     def mark_written(self, tensors: Sequence[Any]) -> None:
         if _BUMPS_VERSIONS_OF_LISTS:
@@ -150,8 +162,7 @@ class TorchAdapter(Adapter):
                     torch.autograd.graph.increment_version(tensor)
 
     def allocator(self, sizes: tuple[int, ...], dtype: str, device: str) -> Callable[[], Any]:
-        like = torch.empty(0, dtype=getattr(torch, dtype), device=device)  # quicker than two keyword arguments
-        return partial(like.new_empty_strided, sizes, dense_strides(sizes, 1))
+        return partial(torch.empty, sizes, dtype=getattr(torch, dtype), device=device)
 
     def plain_ops(self, device: str) -> PlainOps:
         return TorchOps(device)
@@ -170,22 +181,25 @@ class TorchAdapter(Adapter):
         return flat.as_strided(sizes, strides, flat.storage_offset() + offset)
 
     def record(self, recording: Recording, tensors: Sequence[Any], scalars: Sequence[Any]) -> Any:
-        return autograd.apply(recording, scalars, *tensors)
+        return autograd.recorder(recording.name)(recording, scalars, *tensors)
 
-    def _detour(self, op: Op, values: Sequence[Any], pinned: bool) -> Callable[[], Any] | None:
+    def _detour(self, dispatcher: Dispatcher, values: Sequence[Any]) -> Callable[[], Any] | None:
         flat = [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]
         tensors = [value for value in flat if isinstance(value, _Tensor)]
-        if not any(tensor.is_meta or type(tensor) not in _PLAIN_TYPES for tensor in tensors) and not _is_watched():
+        is_traced = _dispatch_modes() or _jit_tracing()
+        if not (is_traced or _transforms_active() or any(t.is_meta or type(t) not in _PLAIN_TYPES for t in tensors)):
             return None
-        symbolic = any(map(_is_symbolic, tensors))
+        symbolic, pinned = any(map(_is_symbolic, tensors)), dispatcher.pinned is not None
         if not (symbolic or pinned) and any(map(is_sharded, tensors)):
             from opkiln._adapters.torch.sharded import on_shards
 
-            return on_shards(op, values)
-        if not symbolic and (pinned or not (_dispatch_modes() or _jit_tracing()) or any(map(_why_plain_only, tensors))):
+            return on_shards(dispatcher, values)
+        if not symbolic and (pinned or not is_traced or any(map(_why_plain_only, tensors))):
             return None
         from opkiln._adapters.torch import operators
 
         if _PLAIN_TYPES.issuperset(map(type, tensors)) and not _jit_tracing():
-            op._dispatcher.checked(values)  # its errors name the argument, which a schema's would not
-        return partial(operators.call, op, [each.item() if isinstance(each, np.generic) else each for each in values])
+            dispatcher.checked(values)  # its errors name the argument, which a schema's would not
+        return partial(
+            operators.call, dispatcher, [each.item() if isinstance(each, np.generic) else each for each in values]
+        )

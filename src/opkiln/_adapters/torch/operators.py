@@ -8,16 +8,19 @@ and torch's compile caches cannot confuse the two.
 import re
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
+from opkiln._adapters.torch import autograd, profiling
 from opkiln._build.plan import key_of
+from opkiln._dispatch.dispatcher import Dispatcher, by_token
 from opkiln._errors import ArgumentError, DataError
-from opkiln._graph import autodiff
-from opkiln._op import Op, ops_by_token
+from opkiln._graph.shapes import Sizes
+from opkiln._runtime.arguments import Arguments, sizes_of
 from opkiln._runtime.calls import Call
-from opkiln._runtime.recording import Tape
+from opkiln._runtime.recording import Recording, Tape
 
 _SCALAR_SCHEMAS = {"float": "Scalar", "int": "SymInt", "bool": "bool"}
 _LIST_SCHEMAS = {"float": "float[]", "int": "SymInt[]", "bool": "bool[]"}
@@ -28,15 +31,15 @@ _operators: dict[str, "_Operator"] = {}
 _registering = threading.Lock()
 
 
-def call(op: Op, values: Sequence[Any]) -> Any:
+def call(dispatcher: Dispatcher, values: Sequence[Any]) -> Any:
     """torch.compile traces this function, so it keeps to plain Python on constants."""
-    signature = op._definition.signature
+    signature = dispatcher.definition.signature
     structure = signature.structure(values)
     listed = [n for n, value in enumerate(values) if isinstance(value, (list, tuple))]
-    results, returns_tuple = _results(op._token, structure)
+    results, returns_tuple = _results(dispatcher.token, structure)
     if listed and (results or not values[listed[0]] or not _CAN_MUTATE_LISTS):
         items = [
-            call(op, [item[listed.index(n)] if n in listed else value for n, value in enumerate(values)])
+            call(dispatcher, [item[listed.index(n)] if n in listed else value for n, value in enumerate(values)])
             for item in zip(*[values[n] for n in listed], strict=True)
         ]
         if returns_tuple:
@@ -55,11 +58,11 @@ def call(op: Op, values: Sequence[Any]) -> Any:
                 for each in value if is_list else [value]:
                     if isinstance(each, torch.Tensor) and each.requires_grad and torch.is_grad_enabled():
                         raise ArgumentError(
-                            f"{op.__name__}: '{parameter.name}' needs a gradient, which scalars and ops "
+                            f"{dispatcher.definition.name}: '{parameter.name}' needs a gradient, which scalars and ops "
                             "that write in place do not give. Pass it detached, or use torch.no_grad()."
                         )
             passed.append(value)
-    outputs = getattr(torch.ops.opkiln, _register(op._token, structure, tuple(schemas)))(*passed)
+    outputs = getattr(torch.ops.opkiln, _register(dispatcher.token, structure, tuple(schemas)))(*passed)
     if not results:
         return None
     if isinstance(outputs, torch.Tensor):
@@ -75,41 +78,35 @@ def _constant(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @_constant
 def _results(token: str, structure: tuple[Any, ...]) -> tuple[int, bool]:
-    program = ops_by_token[token]._definition.program(tuple(structure))
+    program = by_token[token].definition.program(tuple(structure))
     return len(program.results), program.returns_tuple
 
 
 @_constant
 def _register(token: str, structure: tuple[Any, ...], schemas: tuple[str, ...]) -> str:
-    op = ops_by_token[token]
-    signature = op._definition.signature
-    form = signature.names, tuple(structure), tuple(schemas), op._loaded_by, *map(str, op._replacements.values())
-    digest = key_of(op._definition.program(tuple(structure)).digest, *form)
-    stem = re.sub(r"[^A-Za-z0-9]+", "_", op.__name__).strip("_")
+    dispatcher = by_token[token]
+    definition, kernels = dispatcher.definition, map(str, dispatcher.replacements.values())
+    form = definition.signature.names, tuple(structure), tuple(schemas), dispatcher.loaded_by, *kernels
+    digest = key_of(definition.program(tuple(structure)).digest, *form)
+    stem = re.sub(r"[^A-Za-z0-9]+", "_", dispatcher.op.__name__).strip("_")
     name = (stem if stem[:1].isalpha() else f"op{stem}") + f"_{digest[:12]}"
     with _registering:
         if name not in _operators:
-            _operators[name] = _Operator(name, op, tuple(structure), tuple(schemas))
-        _operators[name].dispatcher = op._dispatcher  # an op that is defined again brings its own hand-written kernels
+            _operators[name] = _Operator(name, dispatcher, tuple(structure), tuple(schemas))
+        _operators[name].dispatcher = dispatcher  # an op that is defined again brings its own hand-written kernels
     return name
 
 
 class _Operator:
     """The forward operator returns the results, then the saved reductions."""
 
-    def __init__(self, name: str, op: Op, structure: tuple[Any, ...], schemas: tuple[str, ...]) -> None:
-        self._name = name
-        self._definition = definition = op._definition
-        self.dispatcher = op._dispatcher
-        self._program = program = definition.program(structure)
-        signature = definition.signature
-        self._blank: list[Any] = [None] * len(signature.names)
-        for position, choice in zip(signature.structural, structure, strict=True):
-            if signature.parameters[position].role == "option":
-                self._blank[position] = choice
-        tensors = signature.present(structure, "tensor")
-        self._positions = sorted(tensors + signature.present(structure, "scalar"))
-        self._tensor_slots = [self._positions.index(position) for position in tensors]
+    def __init__(self, name: str, dispatcher: Dispatcher, structure: tuple[Any, ...], schemas: tuple[str, ...]) -> None:
+        self._name, self._structure, self.dispatcher = name, structure, dispatcher
+        program, signature = dispatcher.definition.program(structure), dispatcher.definition.signature
+        tensors, scalars = signature.present(structure, "tensor"), signature.present(structure, "scalar")
+        self._positions = sorted(tensors + scalars)  # of the operator's arguments, among the op's
+        self._tensor_slots = [*map(self._positions.index, tensors)]
+        self._blank = dispatcher.definition.values(structure, [None] * len(tensors), [None] * len(scalars))
 
         written = [self._tensor_slots[position] for position in program.updates]
         declared = [
@@ -121,9 +118,7 @@ class _Operator:
         if program.differentiable:
             schema = f"(Tensor?[] tape, int[] wanted, {', '.join(declared)}) -> Tensor[]"
             self._define(f"{name}_backward", schema, self._backward, self._fake_backward)
-            torch.library.register_autograd(
-                f"opkiln::{name}", self._differentiate, setup_context=self._record, lib=_library
-            )
+            _library.impl(name, self._recorded, "Autograd")
 
     @staticmethod
     def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
@@ -138,8 +133,13 @@ class _Operator:
             values[position] = value
         return values
 
-    def _plan(self, values: Sequence[Any]) -> Call:
-        return self.dispatcher.plan(self.dispatcher.adapter(values), values)
+    def called(self, suffix: str, leading: Sequence[Any], tensors: Sequence[Any], scalars: Sequence[Any]) -> Any:
+        """Through torch's dispatcher, and below its autograd."""
+        values = self.dispatcher.definition.values(self._structure, tensors, scalars)
+        with torch._C._AutoDispatchBelowAutograd():
+            return getattr(torch.ops.opkiln, self._name + suffix).default(
+                *leading, *(values[n] for n in self._positions)
+            )
 
     @staticmethod
     def _returned(outputs: Sequence[Any]) -> Any:
@@ -149,15 +149,16 @@ class _Operator:
         values = self._values(passed)
         try:
             with torch.no_grad():
-                if zipped := self.dispatcher.zipped(values):
-                    return self.dispatcher.prepare(zipped)()
-                planned = self._plan(values)
-                arguments = planned.arguments
-                return self._returned(planned.forward(arguments.tensors(values), arguments.scalars(values), True))
+                if self.dispatcher.zipped(values):
+                    return self.dispatcher.prepare(values)()
+                call = self.dispatcher.plan(values)
+                tensors, scalars = call.arguments.tensors(values), call.arguments.scalars(values)
+                call.mark_written(tensors)
+                return self._returned(profiling.profiled(call.name, partial(call.forward, tensors, scalars, True))())
         except (ArgumentError, DataError) as error:
             raise self.dispatcher.named(error) from None
 
-    def _fake_forward(self, *passed: Any) -> Any:
+    def _checked(self, passed: Sequence[Any]) -> tuple[Arguments, Sequence[Any]]:
         def concrete(value: Any) -> Any:
             """A symbolic scalar has no value to check, and no shape depends on one."""
             if isinstance(value, list | tuple):
@@ -165,55 +166,61 @@ class _Operator:
             return 0 if isinstance(value, torch.SymFloat | torch.SymInt | torch.SymBool) else value
 
         with torch.no_grad():
-            arguments, values = self.dispatcher.checked(self._values(concrete(passed)))[0]
-        lead = values[self._definition.signature.lead]
-        made = arguments.buffers[len(arguments.infos) :]
-        sizes = arguments.shapes.tensor_sizes
+            return self.dispatcher.checked(self._values(concrete(passed)))[0]
+
+    def _fake_forward(self, *passed: Any) -> Any:
+        arguments, values = self._checked(passed)
+        tensors, lead = arguments.tensors(values), values[arguments.definition.signature.lead]
+        made, sizes = arguments.buffers[len(tensors) :], arguments.shapes(tensors).tensor_sizes
         return self._returned([lead.new_empty(sizes(each.form), dtype=getattr(torch, each.dtype)) for each in made])
 
-    def _record(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        program = self._program
-        outputs = [output] if isinstance(output, torch.Tensor) else list(output)
-        tensors = [inputs[slot] for slot in self._tensor_slots]
-        ctx.wanted = [position for position, tensor in enumerate(tensors) if tensor.requires_grad]
-        reads = autodiff.backward(program).reads
-        ctx.tape = Tape(program, frozenset().union(*(reads[position] for position in ctx.wanted)))
-        ctx.blanks = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
-        others = [value for slot, value in enumerate(inputs) if slot not in self._tensor_slots]
-        ctx.others = [None if isinstance(value, torch.Tensor) else value for value in others]
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*outputs[len(program.results) :])
-        ctx.save_for_backward(*ctx.tape.kept(tensors + outputs), *(v for v in others if isinstance(v, torch.Tensor)))
+    def _recorded(self, *passed: Any) -> Any:
+        """The same autograd.Function as an eager call's, around the two operators."""
+        tensors = [passed[slot] for slot in self._tensor_slots]
+        wanted = [n for n, tensor in enumerate(tensors) if tensor.requires_grad] if torch.is_grad_enabled() else []
+        if not wanted:
+            with torch._C._AutoDispatchBelowAutograd():
+                return getattr(torch.ops.opkiln, self._name).default(*passed)
+        call = _ThroughOperators(self._checked(passed)[0], self)
+        # The backward pass must see the value that a scalar has now.
+        scalars = [n.clone() if torch.is_tensor(n) else n for n in call.arguments.scalars(self._values(passed))]
+        results = autograd.recorder(call.name)(Recording(Tape(call, wanted), sizes_of(tensors)), scalars, *tensors)
+        saved, call.saved = call.saved, []  # only autograd may keep them, or checkpointing would free nothing
+        return self._returned([*results, *saved])
 
-    def _differentiate(self, ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        kept = list(ctx.saved_tensors)
-        others = [kept.pop() if value is None else value for value in reversed(ctx.others)]
-        tape = ctx.tape.restored(kept, cotangents)
-        # An input that was not kept is needed only for its shape.
-        tensors = [
-            torch.zeros((), dtype=dtype, device=device).expand(shape) if tensor is None else tensor
-            for tensor, (shape, dtype, device) in zip(tape, ctx.blanks, strict=False)
-        ]
-        slots = self._tensor_slots
-        passed = [tensors[slots.index(n)] if n in slots else others.pop() for n in range(len(self._positions))]
-        if torch.is_grad_enabled():
-            found = self._backward(tape[len(tensors) :], ctx.wanted, *passed, again=True)
-        else:
-            found = getattr(torch.ops.opkiln, f"{self._name}_backward")(tape[len(tensors) :], ctx.wanted, *passed)
-        gradients: list[Any] = [None] * len(passed)
-        for position, gradient in zip(ctx.wanted, found, strict=True):
-            gradients[slots[position]] = gradient
-        return tuple(gradients)
-
-    def _backward(self, tape: Sequence[Any], wanted: Sequence[int], *passed: Any, again: bool = False) -> list[Any]:
+    def _backward(self, tape: Sequence[Any], wanted: Sequence[int], *passed: Any) -> list[Any]:
         values = self._values(passed)
         with torch.no_grad():
-            planned = self._plan(values)
-        arguments = planned.arguments
-        tensors = [*arguments.tensors(values), *tape]
-        scalars = arguments.numbers(arguments.scalars(values))
-        return (planned.plain if again else planned).backward(tensors, scalars, tuple(wanted))
+            call = self.dispatcher.plan(values)
+        inputs, scalars = call.arguments.tensors(values), call.arguments.scalars(values)
+        work = partial(call.backward, [*inputs, *tape], scalars, tuple(wanted), sizes_of(inputs))
+        gradients: list[Any] = profiling.profiled(call.name, work)()
+        return gradients
 
     def _fake_backward(self, tape: Sequence[Any], wanted: Sequence[int], *passed: Any) -> list[Any]:
         tensors = [passed[self._tensor_slots[position]] for position in wanted]
         return [tensor.new_empty(tensor.shape) for tensor in tensors]
+
+
+class _ThroughOperators(Call):
+    def __init__(self, arguments: Arguments, operator: _Operator) -> None:
+        super().__init__(arguments)
+        self._operator = operator
+        self.saved: list[Any] = []
+
+    def forward(self, tensors: Sequence[Any], scalars: Sequence[Any], save: bool) -> list[Any]:
+        outputs = self._operator.called("", (), tensors, scalars)
+        outputs = [outputs] if isinstance(outputs, torch.Tensor) else [*outputs]
+        self.saved = outputs[len(self.program.results) :]
+        return outputs
+
+    def backward(
+        self, tensors: Sequence[Any], scalars: Sequence[Any], wanted: tuple[int, ...], sizes: tuple[Sizes, ...]
+    ) -> list[Any]:
+        device, dtypes = self.arguments.device, self.arguments.variant.dtypes
+        # An input that was not kept is needed only for its shape.
+        inputs = [
+            torch.zeros((), dtype=getattr(torch, dtype), device=device).expand(shape) if tensor is None else tensor
+            for tensor, dtype, shape in zip(tensors, dtypes, sizes, strict=False)
+        ]
+        return [*self._operator.called("_backward", ([*tensors[len(inputs) :]], [*wanted]), inputs, scalars)]

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed._tensor import DTensor, Partial, Replicate, Shard  # type: ignore[attr-defined]  # as in 2.4
 
+from opkiln._dispatch.dispatcher import Dispatcher
 from opkiln._graph.nodes import REDUCTIONS, ROW, UNIFORM, ancestors
 from opkiln._graph.program import Program
-from opkiln._graph.shapes import Shapes
-from opkiln._op import Op
-from opkiln._runtime.layout import dense_strides
+from opkiln._graph.shapes import Shapes, dense_strides
 
 
 class _Reach(NamedTuple):
@@ -66,11 +65,11 @@ def _plan(program: Program, tensors: Sequence[Any]) -> _Plan | None:
     return plan
 
 
-def on_shards(op: Op, values: Sequence[Any]) -> Callable[[], Any] | None:
+def on_shards(dispatcher: Dispatcher, values: Sequence[Any]) -> Callable[[], Any] | None:
     """The call, checked and ready to make; None if it needs DTensor's own operations."""
-    dispatcher, signature = op._dispatcher, op._definition.signature
+    signature = dispatcher.definition.signature
     structure = signature.structure(values)
-    program, positions = op._definition.program(structure), signature.present(structure, "tensor")
+    program, positions = dispatcher.definition.program(structure), signature.present(structure, "tensor")
     zipped = dispatcher.zipped(values)
     items = [zipped.item(number) for number in range(zipped.count)] if zipped else [list(values)]
     wrappers: list[tuple[Any, _Plan] | None] = []
@@ -99,9 +98,7 @@ def on_shards(op: Op, values: Sequence[Any]) -> Callable[[], Any] | None:
 
     listed = {*positions, *(zipped.listed if zipped else ())}
     columns = [[item[n] for item in items] if n in listed else value for n, value in enumerate(values)]
-    local_lists = dispatcher.zipped(columns)
-    assert local_lists is not None
-    prepared = dispatcher.prepare(local_lists) if zipped else lambda: signature.apply(op, items[0])
+    prepared = dispatcher.prepare(columns if zipped else items[0])
 
     def run() -> Any:
         returned = prepared()

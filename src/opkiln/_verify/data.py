@@ -14,8 +14,8 @@ from opkiln._graph.program import Input
 from opkiln._graph.shapes import Shapes, Sizes
 from opkiln._language.definition import Definition, Variant
 from opkiln._language.signature import REQUIRED, Parameter
-from opkiln._selftest.bounds import Bounded, BoundedEvaluator
-from opkiln._selftest.cases import Broadcast, Case, Scalars
+from opkiln._verify.bounds import Bounded, BoundedEvaluator
+from opkiln._verify.cases import Broadcast, Case, Scalars
 
 Random = np.random.Generator
 

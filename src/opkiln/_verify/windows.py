@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from opkiln._adapters import Adapter, Device, TensorInfo
 from opkiln._dtypes import SIZES
-from opkiln._runtime.layout import dense_strides
+from opkiln._graph.shapes import dense_strides
+from opkiln._runtime.adapter import Adapter, Device, TensorInfo
 
 
 class _Place(NamedTuple):

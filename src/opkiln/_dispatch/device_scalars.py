@@ -1,21 +1,15 @@
 """Float arguments that are given as tensors on the device.
 
 Reading one on the host would wait for the device, and a captured graph would keep its old value. Such a call
-goes to a twin of the op instead, whose kernel reads those arguments itself.
+goes to a specialised definition instead, whose kernel reads those arguments itself.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opkiln._dtypes import KERNEL_FLOATS
-from opkiln._language.definition import Definition
-from opkiln._op import Op
-
-if TYPE_CHECKING:
-    from opkiln._adapters import Adapter
-    from opkiln._language.signature import Signature
+from opkiln._language.signature import Signature
+from opkiln._runtime.adapter import Adapter
 
 
 def names_on(device: str, signature: Signature, adapter: Adapter, values: Sequence[Any]) -> frozenset[str]:
@@ -33,10 +27,3 @@ def names_on(device: str, signature: Signature, adapter: Adapter, values: Sequen
         if parameter.role == "scalar" and parameter.kind == "float"
         if all(map(is_readable, value if isinstance(value, list | tuple) else [value]))
     )
-
-
-def twin(op: Op, names: frozenset[str]) -> Op:
-    old = op._definition
-    made = Op(old.function)
-    made._define(Definition(old.function, old.gradient, old.weights, old.standard, names))
-    return made

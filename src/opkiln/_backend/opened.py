@@ -1,17 +1,13 @@
 """A device that kernels can be launched on. Under torch its backend knows how; under other frameworks, the adapter."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from opkiln._backend.hooks import DeviceHooks
 from opkiln._errors import OpNotImplementedError
-
-if TYPE_CHECKING:
-    from opkiln._adapters import Adapter
-    from opkiln._device.hooks import DeviceHooks
+from opkiln._runtime.adapter import Adapter
 
 
 class Opened(NamedTuple):
@@ -21,6 +17,7 @@ class Opened(NamedTuple):
     made_current: Callable[[], AbstractContextManager[Any]]
     stream: Callable[[], int]
     is_capturing: Callable[[], bool]
+    current: Callable[[], int] | None = None  # the current device's index, if asking is quicker than `made_current`
 
 
 def device_index(device: str) -> int:
@@ -34,9 +31,10 @@ def opened(backend: type[DeviceHooks], device: str, adapter: Adapter | None) -> 
             partial(backend.device_name, index),
             partial(backend.device_target, index),
             partial(backend.core_count, index),
-            lambda: backend.on_device(index),
-            lambda: backend.stream(index),
+            partial(backend.on_device, index),
+            backend._stream_reader(index),
             backend.is_capturing,
+            backend._current_reader(),
         )
     seen = adapter.open_device(device)
     target, usual_cores = backend.identify(chip := seen.chip)

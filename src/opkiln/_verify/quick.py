@@ -1,15 +1,15 @@
 """The check that a kernel must pass on the user's device before it is trusted there."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from opkiln._adapters import Adapter
 from opkiln._errors import DeviceError, OpkilnError
-from opkiln._runtime.arguments import Arguments
-from opkiln._runtime.calls import Call
-from opkiln._selftest.cases import Case
-from opkiln._selftest.memory import Memory
-from opkiln._selftest.trial import Kernels, Trial
+from opkiln._runtime.kernel_call import KernelCall, run_together
+from opkiln._runtime.lists import gathered
+from opkiln._verify.cases import Case
+from opkiln._verify.memory import Memory
+from opkiln._verify.trial import Kernels, Trial
+from opkiln._verify.windows import WindowAdapter
 
 _CASES = (
     Case("tail", (3, 67), layout="offset", thorough=True),
@@ -25,19 +25,20 @@ _CASES = (
 )
 
 
-def first_use_failure(
-    arguments: Arguments,
-    adapter: Adapter,
-    plan: Callable[[Sequence[Any]], Call],
-    prepare_list: Callable[[Sequence[Any]], Any],
-) -> str | None:
-    """None if the kernels for this call's variant and device agree with the reference; else what differed.
+def first_use_failure(unchecked: KernelCall) -> str | None:
+    """None if the kernels agree with the reference, on made-up tensors on their device; else what differed."""
+    arguments, adapter = unchecked.arguments, unchecked.arguments.adapter
+    memory = Memory(adapter if adapter.name == "torch" else WindowAdapter(adapter), arguments.device)
+    call = KernelCall(arguments.through(memory.guarding), unchecked.library, unchecked.launcher)
 
-    They run on made-up tensors, which `adapter` makes. `plan` gives the kernel's Call for such values,
-    and `prepare_list` makes a whole call with lists.
-    """
-    memory = Memory(adapter, arguments.device)
-    trial = Trial(arguments.definition, arguments.variant, Kernels(arguments.device, plan, prepare_list), memory)
+    def call_with_lists(values: Sequence[Any]) -> Any:
+        count = len(values[arguments.tensor_positions[0]])
+        items = [[value[n] if isinstance(value, list) else value for value in values] for n in range(count)]
+        results = run_together([(call, item) for item in items])
+        return gathered(arguments.program, [*map(arguments.returned, results)])
+
+    kernels = Kernels(arguments.device, lambda values: call, call_with_lists)
+    trial = Trial(arguments.definition, arguments.variant, kernels, memory)
     for case in _CASES:
         try:
             trial.run(case)

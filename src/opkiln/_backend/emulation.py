@@ -6,22 +6,18 @@ import contextlib
 import ctypes
 import platform
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from opkiln import _settings
 from opkiln._build import templates, toolchains
 from opkiln._build.plan import BuildPlan, Recipe, key_of
 from opkiln._build.toolchains import Proven, Toolchain
-from opkiln._device.launcher import LauncherWithWorkspace
 from opkiln._errors import DeviceError
-from opkiln._runtime.library import Context, Function, Library
-
-if TYPE_CHECKING:
-    from opkiln._adapters import Adapter
-    from opkiln._device.builder import DeviceOpBuilder
+from opkiln._runtime.library import Library
+from opkiln._runtime.tables import DeviceAccess, Kernel
 
 _FLAGS = ("-std=c++17", "-fPIC", "-pipe", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off")
 _READABLE, _WRITABLE, _UNWRITTEN = 1, 2, 4
@@ -114,14 +110,14 @@ def in_order(order: int) -> Iterator[None]:
         set_order(0)
 
 
-def _spans(function: Function, item: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+def _spans(interface: dict[str, Any], item: Sequence[int]) -> Iterator[tuple[int, int, int]]:
     """The memory that an item may touch: each buffer's address, size and flags."""
     layout = ctypes.cast(item[0], ctypes.POINTER(ctypes.c_int64))
     width, rank = layout[:2]
     sizes = layout[2 : 2 + rank]
     spans: dict[int, tuple[int, int, int]] = {}
-    for number, (position, size, lanes, is_read, is_written) in enumerate(function.operands):
-        first = 2 + rank + len(function.extents) + number * (_VIEW_WORDS + rank)
+    for number, (position, size, lanes, is_read, is_written) in enumerate(interface["operands"]):
+        first = 2 + rank + len(interface["extents"]) + number * (_VIEW_WORDS + rank)
         offset, column_stride, lane_stride, count, run, pitch, *strides = layout[first : first + _VIEW_WORDS + rank]
         axes = [(width, column_stride), (lanes, lane_stride), *zip(sizes, strides, strict=True)]
         reaches = [
@@ -137,31 +133,33 @@ def _spans(function: Function, item: Sequence[int]) -> Iterator[tuple[int, int, 
     return ((item[1 + n] + low, high - low, flags) for n, (low, high, flags) in spans.items() if item[1 + n])
 
 
-class EmulatedLauncher(LauncherWithWorkspace):
-    def __init__(self, backend: type[DeviceOpBuilder], adapter: Adapter, emulator: Emulator) -> None:
-        super().__init__(backend, adapter, "cpu", emulator.cores)
-        self._runtime = runtime(emulator.folder)
+def access(emulator: Emulator, backend: str, allocate: Callable[[int], tuple[Any, int]]) -> DeviceAccess:
+    """Launches under the emulator's watch, which allows a kernel only its tensors' memory and its workspace."""
+    library = runtime(emulator.folder)
 
-    def _allow(self, address: int, size: int, flags: int) -> None:
-        self._runtime.okl_emulator_allow(ctypes.c_void_p(address), ctypes.c_int64(size), flags)
+    def allow(address: int, size: int, flags: int) -> None:
+        library.okl_emulator_allow(ctypes.c_void_p(address), ctypes.c_int64(size), flags)
 
-    def _allow_workspace(self, context: Context) -> int:
-        if context.workspace_size:
-            ctypes.memset(context.workspace, 0xFF, context.workspace_size)
-            self._allow(context.workspace, context.workspace_size, _READABLE | _WRITABLE | _UNWRITTEN)
-        return 0
+    def workspace(size: int) -> tuple[Any, int]:
+        tensor, address = allocate(size)
+        ctypes.memset(address, 0xFF, size)
+        allow(address, size, _READABLE | _WRITABLE | _UNWRITTEN)
+        return tensor, address
 
-    def launch(self, function: Function, count: Any, items: Any) -> None:
-        words = ctypes.cast(items, ctypes.POINTER(ctypes.c_int64))
+    @contextlib.contextmanager
+    def watch(kernel: Kernel, count: int, items: int) -> Iterator[None]:
+        words, item_words = ctypes.cast(items, ctypes.POINTER(ctypes.c_int64)), kernel.interface["item_words"]
         violation = ctypes.create_string_buffer(1024)
         with _running:
             try:
-                for first in range(0, count.value * function.item_words, function.item_words):
-                    for span in _spans(function, words[first : first + function.item_words]):
-                        self._allow(*span)
-                self._call(function, count, items, self._allow_workspace)
+                for first in range(0, count * item_words, item_words):
+                    for span in _spans(kernel.interface, words[first : first + item_words]):
+                        allow(*span)
+                yield
             finally:
-                self._runtime.okl_emulator_forget(None)
-                if self._runtime.okl_emulator_take_violation(violation, ctypes.c_int64(len(violation))):
+                library.okl_emulator_forget(None)
+                if library.okl_emulator_take_violation(violation, ctypes.c_int64(len(violation))):
                     rule = violation.value.decode(errors="replace")
-                    raise DeviceError(f"the {self._backend.backend} emulator stopped the kernel. {rule}") from None
+                    raise DeviceError(f"the {backend} emulator stopped the kernel. {rule}") from None
+
+    return DeviceAccess(0, None, contextlib.nullcontext, lambda: 0, workspace, watch)

@@ -5,18 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opkiln._check import float_error
 from opkiln._errors import OpkilnError
 from opkiln._graph import autodiff
 from opkiln._graph.shapes import Sizes
 from opkiln._language.definition import Definition, Variant
-from opkiln._runtime.calls import Call
-from opkiln._runtime.kernel_call import KernelCall
-from opkiln._selftest.bounds import Bounded
-from opkiln._selftest.cases import Case
-from opkiln._selftest.data import Maker, Sample, rounded, seeded
-from opkiln._selftest.memory import Memory, Placed, same_bits
-from opkiln._sources.replacement import HandWrittenCall
+from opkiln._runtime.calls import Call, PlainCall
+from opkiln._verify.bounds import Bounded
+from opkiln._verify.cases import Case
+from opkiln._verify.data import Maker, Sample, rounded, seeded
+from opkiln._verify.memory import Memory, Placed, same_bits
+from opkiln._verify.tolerance import float_error
 
 _LIST_LENGTHS = (1, 64, 7, 1025, 33, 4097, 256, 2)
 
@@ -60,15 +58,7 @@ class Trial:
         return self._compared
 
     def _values(self, tensors: Sequence[Any], scalars: Sequence[Any]) -> list[Any]:
-        signature, structure = self._definition.signature, self._variant.structure
-        values: list[Any] = [None] * len(signature.parameters)
-        for position, choice in zip(signature.structural, structure, strict=True):
-            if signature.parameters[position].role == "option":
-                values[position] = choice
-        positions = (*signature.present(structure, "tensor"), *signature.present(structure, "scalar"))
-        for position, value in zip(positions, (*tensors, *scalars), strict=True):
-            values[position] = value
-        return values
+        return self._definition.values(self._variant.structure, tensors, scalars)
 
     def _describe(self, sample: Sample, prefix: str = "") -> None:
         signature = self._definition.signature
@@ -86,9 +76,9 @@ class Trial:
     def _plan(self, inputs: Sequence[Placed], sample: Sample) -> Call:
         values = self._values([each.tensor for each in inputs], sample.scalars)
         call = self._kernels.plan(values)
-        if not isinstance(call, KernelCall | HandWrittenCall) and not call.arguments.is_empty:
+        if isinstance(call, PlainCall) and 0 not in sample.shapes.domain:
             raise Mismatch("the call would not run the generated kernel")
-        return self._memory.guarded(call, values)
+        return call
 
     @staticmethod
     def _intact(name: str, read: tuple[Any, str | None]) -> Any:
@@ -149,7 +139,7 @@ class Trial:
         self._describe(sample)
         inputs = self._placed(case, sample)
         call = self._plan(inputs, sample)
-        is_empty, count = call.arguments.is_empty, len(self.program.results)
+        is_empty, count = 0 in sample.shapes.domain, len(self.program.results)
         made = call.forward([each.tensor for each in inputs], sample.scalars, not is_empty)
         outputs = self._read_outputs(made[:count], inputs)
         for saved in made[count:]:
@@ -218,7 +208,7 @@ class Trial:
             kept = always | call.reads(wanted)  # as autograd has it
             passed = [tensor if slot in kept else None for slot, tensor in enumerate(tensors)]
             names = [self._gradients[position] for position in wanted]
-            pairs = zip(names, call.backward(passed, sample.scalars, wanted), strict=True)
+            pairs = zip(names, call.backward(passed, sample.scalars, wanted, tuple(sample.shapes.given)), strict=True)
             gradients = [self._intact(name, memory.read_result(gradient)) for name, gradient in pairs]
             if wanted in earlier:
                 self._compare_repeat(names, earlier[wanted], gradients)

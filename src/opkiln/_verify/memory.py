@@ -4,21 +4,17 @@ A device is asked only to copy dense buffers in and out, and to take views.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opkiln._adapters import Adapter
 from opkiln._dtypes import KINDS
-from opkiln._graph.shapes import Sizes
-from opkiln._runtime.arguments import Arguments
-from opkiln._runtime.calls import Call
-from opkiln._runtime.kernel_call import KernelCall
-from opkiln._runtime.layout import dense_strides
-from opkiln._selftest.cases import Layout
-from opkiln._selftest.data import rounded
-from opkiln._sources.replacement import HandWrittenCall, Replacement
+from opkiln._graph.shapes import Sizes, dense_strides
+from opkiln._runtime.adapter import Adapter
+from opkiln._verify.cases import Layout
+from opkiln._verify.data import rounded
 
 _MARGIN = 512  # elements on each side: many vectors' worth, and it keeps the buffer's alignment
 _MIXED: tuple[Layout, ...] = ("gaps", "dense", "transposed", "offset", "stepped")
@@ -58,25 +54,14 @@ class Memory:
         self._adapter, self._device = adapter, device
         self._allocated: dict[int, Placed] = {}
         self._fills = 0
-        self.hand_written: Replacement | None = None  # that this case has run
-        self._guarding = copy.copy(adapter)
-        self._guarding.allocator = self._allocator  # type: ignore[method-assign]
+        self.guarding = copy.copy(adapter)  # its results have margins round them
+        self.guarding.allocator = self._allocator  # type: ignore[method-assign]
+        self.guarding._maker = partial(Adapter._maker, self.guarding)  # type: ignore[method-assign]
 
     def reset(self) -> None:
         """Start afresh, so that a case does not depend on those before it."""
         self._allocated.clear()
-        self.hand_written = None
         self._fills = 0
-
-    def guarded(self, call: Call, values: Sequence[Any]) -> Call:
-        """The same kernel, with margins round the results that it allocates."""
-        if isinstance(call, HandWrittenCall):
-            self.hand_written = call.replacement
-            arguments = Arguments(call.arguments.definition, self._guarding, values)
-            return HandWrittenCall(arguments, call.replacement, call.router)
-        if not isinstance(call, KernelCall):
-            return call
-        return KernelCall(Arguments(call.arguments.definition, self._guarding, values), call._library, call.launcher)
 
     def _filler(self, count: int, dtype: str, written: bool) -> Any:
         """NaN spoils what is computed from it, but would hide a write. No two written buffers start alike."""

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import sys
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from opkiln import _settings
-from opkiln._builder import OpBuilder
+from opkiln._backend.builder import OpBuilder
 from opkiln._errors import CannotBuildError
 
 if TYPE_CHECKING:
+    from opkiln._backend.emulation import Emulator
     from opkiln._build.toolchains import Toolchain
-    from opkiln._device.emulation import Emulator
     from opkiln._families import Family
 
 
@@ -135,3 +136,17 @@ class DeviceHooks(OpBuilder):
     def versions(cls) -> dict[str, str]:
         """The driver's and the toolkit's. They go in the report, and a new one repeats the first-use check."""
         return {}
+
+    # What a launch calls. Where a hook has its default, a quicker way to the same answer may stand in.
+
+    @classmethod
+    def _inherits(cls, hook: str, base: type) -> bool:
+        return next(owner for owner in cls.__mro__ if hook in vars(owner)) is base
+
+    @classmethod
+    def _stream_reader(cls, index: int) -> Callable[[], int]:
+        return partial(cls.stream, index)
+
+    @classmethod
+    def _current_reader(cls) -> Callable[[], int] | None:
+        return getattr(cls.torch_module(), "current_device", None) if cls._inherits("on_device", DeviceHooks) else None

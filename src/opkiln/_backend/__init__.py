@@ -1,0 +1,1 @@
+"""Backends, which make and load libraries for a target, and the builders that apply them to an op."""

@@ -1,0 +1,170 @@
+"""The backend of any accelerator: all that is the same for every chip. Its hooks say the rest."""
+
+from __future__ import annotations
+
+import platform
+import zlib
+from contextlib import AbstractContextManager
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+from opkiln import _settings
+from opkiln._backend.base import Backend
+from opkiln._backend.hooks import DeviceHooks
+from opkiln._backend.opened import device_index, opened
+from opkiln._build.plan import BuildPlan, key_of
+from opkiln._errors import BuildError, CannotBuildError, DeviceError, OpkilnError
+from opkiln._language.definition import Definition
+from opkiln._runtime.adapter import Adapter
+from opkiln._runtime.tables import DEVICE_ERROR, DeviceAccess, Launcher
+
+if TYPE_CHECKING:
+    from opkiln._backend.emulation import Emulator
+    from opkiln._build.toolchains import Proven
+    from opkiln._lowering.library import LibrarySource
+
+
+class DeviceBackend(Backend):
+    """When it is emulated, the same source is compiled for this CPU, and takes host tensors."""
+
+    hooks: DeviceHooks
+
+    @cached_property
+    def target(self) -> str:
+        hooks = self.hooks
+        if named := self.requested_target or hooks.configured_target():
+            return hooks.normal_target(named)
+        if self.emulated:
+            return hooks.normal_target(hooks.example_target)
+        if not hooks.device_count():
+            raise CannotBuildError(
+                f"there is no {self.name} device here to take the target from. "
+                f"Name one, such as {hooks.example_target} (target= in Python, --target on the command line)."
+            )
+        try:
+            hooks.import_framework()
+        except CannotBuildError as error:
+            raise CannotBuildError(f"{error} Without torch, name a target, such as {hooks.example_target}.") from None
+        try:
+            return hooks.device_target(hooks.torch_module().current_device())
+        except (RuntimeError, AssertionError) as error:
+            raise CannotBuildError(f"the {self.name} device cannot be opened: {error}. {hooks.remedy}") from None
+
+    @property
+    def host(self) -> tuple[str, ...]:
+        return (platform.machine(),)
+
+    @property
+    def target_is_known(self) -> bool:
+        return bool(self.emulated or self.requested_target or self.hooks.configured_target())
+
+    def deviceless(self) -> DeviceBackend:
+        if self.target_is_known:
+            return self
+        typical = type(self.hooks)(getattr(self.hooks, "op", None), self.hooks.example_target)._backend
+        assert isinstance(typical, DeviceBackend)
+        return typical
+
+    def wheel_targets(self, machine: str) -> list[str]:
+        return [target] if (target := self.hooks.configured_target()) else []
+
+    def serves_all(self, target: str, wanted: str) -> bool:
+        try:
+            return target == wanted or all(self.hooks.serves(target, chip) for chip in wanted.split(","))
+        except OpkilnError:  # a chip that only a later release knows
+            return False
+
+    def rank(self, target: str) -> int | None:
+        return int(target != self.target) if self.serves_all(target, self.target) else None
+
+    def emulator(self) -> Emulator:
+        emulator = self.hooks.emulator()
+        if emulator is None:
+            raise BuildError(f"the {self.name} backend has no emulator. Run it on a device.")
+        return emulator
+
+    def toolchain(self) -> Proven:
+        from opkiln._build.toolchains import first_working
+
+        hooks = self.hooks
+        return first_working(hooks.toolchains(), f"trial{hooks.family().suffix}", hooks.trial_source, hooks.remedy)
+
+    def cannot_express(self, definition: Definition) -> str | None:
+        return self.hooks.lacks() or self.hooks.family()._lacks(definition)
+
+    def in_some_order(self, seed: str) -> AbstractContextManager[None]:
+        if not self.emulated:
+            return super().in_some_order(seed)
+        from opkiln._backend import emulation
+
+        return emulation.in_order(zlib.crc32(seed.encode()) % self.emulator().orders)
+
+    def render(self, source: LibrarySource) -> dict[str, str]:
+        return self.hooks.family()._files(source)
+
+    def build_key(self) -> str:
+        from opkiln._backend import emulation
+
+        toolchain = emulation.build_key(self.emulator()) if self.emulated else self.toolchain().identity
+        return key_of(toolchain, self.hooks.family()._digest())
+
+    def plan(self, source: LibrarySource) -> BuildPlan:
+        from opkiln._backend import emulation
+        from opkiln._build import toolchains
+
+        files = self.render(source)
+        sources = [name for name in files if name.startswith("kernels")]
+        if self.emulated:
+            return emulation.plan(self.emulator(), files, sources, source.manifest)
+        toolchain = self.toolchain().toolchain
+        if toolchain.caveat:
+            _settings.announce(toolchain.caveat)
+        return toolchains.plan(toolchain, files, sources, source.manifest)
+
+    def check_runnable(self) -> None:
+        """A library loads without a device. It is a call that needs one."""
+        if not self.emulated:
+            self.hooks.before_loading()
+
+    def prepare_build(self) -> None:
+        if self.emulated:
+            from opkiln._backend import emulation
+
+            emulation.runtime(self.emulator().folder)
+
+    def launcher(self, adapter: Adapter, device: str) -> Launcher:
+        make, *last = adapter._maker("uint8", device)
+
+        def workspace(size: int) -> tuple[Any, int]:
+            tensor = make((size,), (1,), *last)
+            return tensor, adapter.address(tensor)
+
+        def refusal(op: str, status: int, message: bytes) -> Exception:
+            text = message.decode(errors="replace")
+            if status == DEVICE_ERROR:
+                return DeviceError(f"the {self.name} kernel could not be launched on {device}: {text}")
+            return OpkilnError(f"a kernel refused its call: {text}")
+
+        if self.emulated:
+            from opkiln._backend import emulation
+
+            cores, access = self.emulator().cores, emulation.access(self.emulator(), self.name, workspace)
+        else:
+            found = opened(type(self.hooks), device, adapter)
+            found.stream()  # if it cannot be read, the call can still fall back
+            cores = found.cores()
+            access = DeviceAccess(device_index(device), found.current, found.made_current, found.stream, workspace)
+        return Launcher(refusal, partial(int, cores), device=access)
+
+    def environment(self) -> dict[str, str]:
+        lines: dict[str, str] = {}
+        try:
+            lines |= self.hooks.versions()
+            typical = self.deviceless()
+            toolchain, _, passed_over = typical.toolchain()
+            lines["compiler"] = f"{toolchain}, tried for {typical.target}"
+            notes = {"chosen because": toolchain.why, "passed over": "\n".join(passed_over), "note": toolchain.caveat}
+            lines |= {label: text for label, text in notes.items() if text}
+        except OpkilnError as error:
+            lines["problem"] = str(error)
+        return lines

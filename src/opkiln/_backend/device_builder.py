@@ -1,0 +1,50 @@
+"""DeviceOpBuilder, which a backend for an accelerator subclasses."""
+
+from __future__ import annotations
+
+from opkiln._backend.builder import OpBuilder
+from opkiln._backend.device import DeviceBackend
+from opkiln._backend.hooks import DeviceHooks
+from opkiln._backend.opened import opened
+from opkiln._build import prebuilt
+from opkiln._errors import ArgumentError, OpkilnError
+from opkiln._language.definition import Defined
+from opkiln._runtime.adapter import Adapter
+
+_REQUIRED = ("backend", "device_type", "example_target", "trial_source", "remedy")
+
+
+class DeviceOpBuilder(DeviceHooks):
+    """With `emulate`, the same source is compiled for this CPU, and the op takes host tensors."""
+
+    _backend: DeviceBackend
+    _backend_class = DeviceBackend
+
+    def __init__(self, op: str | Defined | None, target: str | None = None, emulate: bool = False) -> None:
+        if missing := [name for name in _REQUIRED if not hasattr(self, name)]:
+            raise OpkilnError(f"the backend {type(self).__name__} must set {', '.join(missing)}.")
+        self.emulated = emulate
+        if emulate:
+            self.device_type = "cpu"
+        super().__init__(op, target)
+
+    def _for_device(self, device: str, adapter: Adapter | None = None) -> OpBuilder:
+        if self.emulated:
+            return self
+        needed = opened(type(self), device, adapter).target()
+        if self._backend.target_is_known and self.serves(self.target, needed):
+            own = type(self)(self.op, needed)
+            is_second_best = not (self._requested_target or self.serves_natively(self.target, needed))
+            return own if not self._finds_the_right_wheel(needed) or (is_second_best and own.is_compatible()) else self
+        if self._requested_target:
+            raise ArgumentError(
+                f"the tensors are on {device}, which is {needed}, but the op was loaded for {self.target}."
+            )
+        return type(self)(self.op, needed)
+
+    def _finds_the_right_wheel(self, device_target: str) -> bool:
+        """A wheel can serve a device but not all of a configured list, or a target but not a device beyond it."""
+        offered = set().union(*(prebuilt.targets(held.name, self.backend) for held in self.op._definitions))
+        taken = {target for target in offered if self._backend.rank(target) is not None}
+        fitting = {target for target in offered if self._backend.serves_all(target, device_target)}
+        return taken <= fitting and bool(taken or not fitting or self._requested_target)

@@ -1,1 +1,0 @@
-"""What all device backends share: the builder, toolchains, launching, emulation and the first-use check."""

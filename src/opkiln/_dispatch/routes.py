@@ -1,0 +1,202 @@
+"""Chooses a call's route: a hand-written or generated kernel, the vendor's fused op, or plain framework ops."""
+
+import sys
+import warnings
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import Any
+
+from opkiln import _registry, _settings
+from opkiln._backend.base import libraries_of
+from opkiln._backend.builder import OpBuilder, builder_for
+from opkiln._dispatch.hand_written import HandWrittenCall, Replacement
+from opkiln._errors import (
+    ArgumentError,
+    BuildError,
+    CannotBuildError,
+    FallbackError,
+    FallbackWarning,
+    OpNotImplementedError,
+    UnknownNameError,
+)
+from opkiln._language.definition import Defined, Definition
+from opkiln._runtime.arguments import Arguments
+from opkiln._runtime.calls import Call, PlainCall
+from opkiln._runtime.kernel_call import KernelCall
+from opkiln._runtime.tables import Kernel
+from opkiln._runtime.vendor import VendorCall, VendorOp
+
+_GRADIENT_UNUSED = " The framework differentiates the op's formula, and does not use its hand-written gradient."
+
+
+def _callers_stack_level() -> int:
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("opkiln."):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+def _why_no_kernel(arguments: Arguments) -> str | None:
+    for label, plain_only, dtype in zip(arguments.labels, arguments.plain_only, arguments.variant.dtypes, strict=True):
+        if plain_only:
+            is_lost = arguments.wanted and arguments.program.gradients is not None and not arguments.is_recorded
+            return f"{label} {plain_only}." + (_GRADIENT_UNUSED if is_lost else "")
+        if dtype == "float64":
+            return f"{label} is float64, and kernels take float32, float16 or bfloat16."
+    if arguments.is_staged and arguments.device != "cpu":
+        return f"{arguments.adapter.name} is tracing it for {arguments.device}, and traced calls have only CPU kernels."
+    return None
+
+
+class Router:
+    """For one op. With a `pinned` builder, every call takes that builder's kernel or raises."""
+
+    def __init__(
+        self,
+        op: Defined,
+        definition: Definition,
+        replacements: dict[str, Replacement],
+        pinned: OpBuilder | None,
+        checks_first_use: bool,
+    ) -> None:
+        self._op, self._definition, self._replacements = op, definition, replacements
+        self._pinned, self._checks_first_use = pinned, checks_first_use
+        self._builders: dict[tuple[str, str], OpBuilder] = {}
+        self._vendor_ops: dict[str, tuple[VendorOp, bool] | None] = {}
+        self._kernels: dict[Hashable, Call] = {}
+        # With how many of the op's libraries were loaded then: once another is, the reason may no longer hold.
+        self._unavailable: dict[Hashable, tuple[str, int]] = {}
+        self._warned: set[str] = set()
+
+    def route(self, arguments: Arguments, values: Sequence[Any], takes_vendor: bool) -> Call:
+        if arguments.is_empty:
+            return PlainCall(arguments)
+        if replacement := self.hand_written(arguments, values):
+            if (key := (arguments.kind, replacement)) not in self._kernels:
+                generated = partial(self._backward_of, replacement, arguments)
+                self._kernels[key] = HandWrittenCall(arguments, replacement, generated)
+            if arguments.wanted:  # so that a call with no backward pass fails before it runs
+                self._backward_of(replacement, arguments)
+            return self._kernels[key]
+        vendor, comes_first = (takes_vendor and self.vendor_for(arguments, values)) or (None, False)
+        if vendor and comes_first:
+            return VendorCall(arguments, vendor)
+        if not isinstance(kernel := self.kernel(arguments), str):
+            return kernel
+        if vendor:
+            self._warn(f"{self._definition.name} runs as {vendor.name}, not as a generated kernel: {kernel}")
+            return VendorCall(arguments, vendor)
+        self._allow_fallback(kernel)
+        return PlainCall(arguments)
+
+    def settled_kernel(self, arguments: Arguments, call: Call) -> Kernel | None:
+        """The call's kernel, if every call with its key will take it, whatever its sizes and scalars."""
+        if not isinstance(call, KernelCall) or self.replacement(arguments.device):
+            return None
+        vendor = self._vendor_op(arguments)
+        return None if vendor and vendor[1] else call.kernel
+
+    def builder(self, arguments: Arguments) -> OpBuilder | str:
+        """The builder to ask for a kernel, or the reason why there is none to ask."""
+        if reason := _why_no_kernel(arguments):
+            return reason
+        device, pinned = arguments.device, self._pinned
+        if pinned and device.partition(":")[0] not in (
+            pinned.device_type,
+            "cpu" if pinned.emulated else pinned.backend,
+        ):
+            loaded_for = (
+                f"{pinned.backend} in emulation, which takes host tensors" if pinned.emulated else pinned.backend
+            )
+            raise ArgumentError(f"{arguments.labels[0]} is on {device}, but the op was loaded for {loaded_for}.")
+        if pinned and pinned.emulated and arguments.is_staged:
+            return "an emulator cannot be called from a framework's compiled code."
+        reason, loaded = self._unavailable.get(arguments.kind, ("", 0))
+        if reason and loaded == len(libraries_of(self._definition)):
+            return reason
+        key = arguments.adapter.name, device
+        if key not in self._builders:
+            backend = _registry.backend_for_device(device)
+            try:
+                builder = (pinned or builder_for(self._op, backend))._for_device(device, arguments.adapter)
+            except (UnknownNameError, OpNotImplementedError) as error:  # a chip that is too new, or has no stream
+                if pinned:
+                    raise
+                return str(error)
+            self._builders[key] = builder._or_not_implemented([self._definition])
+        return self._builders[key]
+
+    def kernel(self, arguments: Arguments) -> Call | str:
+        """The call's generated kernel, built and checked if need be, or the reason why it has none."""
+        if not any(arguments.plain_only) and (known := self._kernels.get(arguments.kind)):
+            return known
+        builder = self.builder(arguments)
+        if isinstance(builder, str):
+            return builder
+        backend, lasts = builder._backend, True
+        try:
+            library = backend.library(self._definition, arguments.variant)
+            call = KernelCall(arguments, library, backend.launcher(arguments.adapter, arguments.device))
+            if arguments.is_staged:
+                from opkiln._runtime.staging import StagedCall
+
+                return self._kernels.setdefault(arguments.kind, StagedCall(call, self._allow_fallback))
+        except (BuildError, OpNotImplementedError) as error:
+            was_tried = not isinstance(error, CannotBuildError | OpNotImplementedError)
+            if self._pinned or (was_tried and builder.run_on_hardware):
+                raise
+            reason = f"{error}\n{backend.what_to_send}" if was_tried else str(error)
+        else:
+            reason = ""
+            if self._checks_first_use and not (builder.run_on_hardware or builder.emulated):
+                from opkiln._dispatch.trust import distrust
+
+                reason, lasts = distrust(builder, call)
+            if not reason:
+                return self._kernels.setdefault(arguments.kind, call)
+        if lasts:
+            self._unavailable[arguments.kind] = reason, len(libraries_of(self._definition))
+        return reason
+
+    def replacement(self, device: str) -> Replacement | None:
+        return self._replacements.get(_registry.backend_for_device(device)) if self._replacements else None
+
+    def hand_written(self, arguments: Arguments, values: Sequence[Any]) -> Replacement | None:
+        """The user's own kernel, if it takes this call."""
+        found = None if arguments.is_staged else self.replacement(arguments.device)
+        return found if found and not _why_no_kernel(arguments) and found.accepts(arguments, values) else None
+
+    def _backward_of(self, replacement: Replacement, arguments: Arguments) -> Call:
+        if isinstance(call := self.kernel(arguments), str):
+            self._allow_fallback(f"{replacement} has no backward pass, and {call}")
+            return PlainCall(arguments)
+        return call
+
+    def _vendor_op(self, arguments: Arguments) -> tuple[VendorOp, bool] | None:
+        """The vendor's op for the call's device, and whether it comes first. They are operators of torch packages."""
+        if arguments.adapter.name != "torch" or self._pinned or self._definition not in self._op._definitions:
+            return None
+        if (device := arguments.device) not in self._vendor_ops:
+            backend = _registry.load(_registry.BACKENDS, _registry.backend_for_device(device))
+            vendor = backend and backend.vendor_op(self._op)
+            self._vendor_ops[device] = (vendor, backend.vendor_ops_first) if backend and vendor else None
+        found = self._vendor_ops[device]
+        return found and (found[0], found[1] and not _settings.prefer_generated())
+
+    def vendor_for(self, arguments: Arguments, values: Sequence[Any]) -> tuple[VendorOp, bool] | None:
+        """The same, if it takes this call."""
+        found = None if _why_no_kernel(arguments) else self._vendor_op(arguments)
+        return found if found and found[0].accepts(arguments.named(values)) else None
+
+    def _allow_fallback(self, reason: str) -> None:
+        name = self._op.__name__
+        if self._pinned:
+            raise FallbackError(f"{name} has no kernel for this call, and a loaded op never falls back: {reason}")
+        if not _settings.fallback_allowed():
+            raise FallbackError(f"{name} has no kernel for this call, and OPKILN_FALLBACK=0 is set: {reason}")
+        self._warn(f"{name} runs as plain framework ops, which is slower: {reason}")
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            warnings.warn(message, FallbackWarning, stacklevel=_callers_stack_level())
+            self._warned.add(message)

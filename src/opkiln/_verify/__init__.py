@@ -1,0 +1,1 @@
+"""Tries kernels on made-up calls, and compares them with the float64 reference."""
