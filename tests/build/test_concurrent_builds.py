@@ -102,6 +102,23 @@ def test_the_next_load_finishes_after_a_builder_is_killed(sandbox, own_cache, co
     assert sandbox.compiles() == 2
 
 
+def test_prune_removes_a_folder_that_a_killed_builders_compiler_still_writes_to(sandbox, own_cache, monkeypatch):
+    with HeldBuild(sandbox) as held:
+        os.killpg(held.process.pid, signal.SIGKILL)
+        held.process.finish(-signal.SIGKILL)
+        [folder] = sandbox.cache.glob("building/*")
+        rmdir, inode, written = os.rmdir, folder.stat().st_ino, []
+
+        def after_a_late_write(path, *, dir_fd=None):
+            if not written and os.stat(path, dir_fd=dir_fd).st_ino == inode:
+                written.append(Path(f"/proc/{held.compiler}/cwd/late.o").touch())
+            rmdir(path, dir_fd=dir_fd)
+
+        monkeypatch.setattr(os, "rmdir", after_a_late_write)
+        pruning.prune(3600)
+        assert written and not leftovers(sandbox)
+
+
 @pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to python", "to its group"])
 def test_ctrl_c_ends_the_compiler_and_leaves_nothing(sandbox, send):
     # A suite that runs in the background inherits SIGINT as ignored.

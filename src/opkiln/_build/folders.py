@@ -15,6 +15,7 @@ from opkiln._errors import CannotBuildError, SettingError
 _SECTIONS = ("entries", "parts", "compilers", "verdicts", "failed", "locks", "building")
 _OTHER_TEMPORARY_FOLDERS = ("/var/tmp", "/dev/shm")
 _ABANDONED_AFTER = 3600  # seconds without a new file, for a build whose process cannot be seen from here
+_REMOVAL_PASSES = 8  # a killed build's compilers live on, and each may add its file behind a pass
 
 _exposed: dict[Path, str] = {}  # the roots that this process has given up, and why
 
@@ -176,7 +177,10 @@ def _remove(path: Path) -> None:
     try:
         path.unlink()
     except OSError:
-        shutil.rmtree(path, ignore_errors=True)
+        for _ in range(_REMOVAL_PASSES):
+            shutil.rmtree(path, ignore_errors=True)
+            if not os.access(path, os.F_OK):
+                return
 
 
 def discard(path: Path) -> None:
