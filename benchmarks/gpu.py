@@ -18,8 +18,8 @@ from opkiln._bench import adamw
 from opkiln._bench.capture import check_capture
 from opkiln._bench.cases import Case, cases
 from opkiln._bench.devices import Device
-from opkiln._cli import find_op
 from opkiln._cli.options import two_lengths
+from opkiln._named_ops import find_op
 
 # A small call, a model's usual rows, short rows and long rows. The last three overflow any GPU's cache.
 SHAPES = ((512, 2048), (16384, 4096), (262144, 256), (2048, 32768))

@@ -79,7 +79,7 @@ def build_wheel(
 
 def _imported(names: list[str], unpacked: str) -> list[_Any]:
     """From the wheel and not the checkout, so that the kernels match what is shipped, whatever the layout."""
-    from opkiln._cli import find_buildable
+    from opkiln._named_ops import find_buildable
 
     _sys.path[:0] = [unpacked, str(_Path.cwd())]  # the search would otherwise put the checkout first
     try:

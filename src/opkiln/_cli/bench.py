@@ -3,8 +3,8 @@
 from argparse import Namespace
 from importlib.util import find_spec
 
-from opkiln._cli import find_op
 from opkiln._errors import OpkilnError
+from opkiln._named_ops import find_op
 
 
 def run(options: Namespace) -> None:

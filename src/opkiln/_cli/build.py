@@ -3,8 +3,8 @@
 from argparse import Namespace
 
 from opkiln._builder import get_builder
-from opkiln._cli import find_buildable
 from opkiln._errors import ArgumentError
+from opkiln._named_ops import find_buildable
 from opkiln._op import OpLike
 
 

@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from opkiln._cli import find_op
 from opkiln._export import export
+from opkiln._named_ops import find_op
 
 
 def run(options: Namespace) -> None:

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from opkiln._dtypes import KERNEL_FLOATS
+from opkiln._named_ops import OP_HELP
 from opkiln._version import VERSION
 
-OP_HELP = "a catalogue name, such as rms_norm, or module:function"
 _TARGET_HELP = (
     "a chip, such as Ascend910B1, or for cpu: x86-64, avx2, avx512 or neon (default: the best that this machine has)"
 )

@@ -7,7 +7,7 @@ from argparse import Namespace
 from functools import partial
 
 from opkiln import _report, _settings
-from opkiln._cli import find_buildable, registered_names, unknown_op
+from opkiln._named_ops import find_buildable, registered_names, unknown_op
 from opkiln._report import text
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from opkiln import _registry, _selftest, _settings
 from opkiln._builder import OpBuilder, get_builder
-from opkiln._cli import find_op
+from opkiln._named_ops import find_op
 from opkiln._selftest.report import Report
 
 

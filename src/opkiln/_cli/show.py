@@ -4,7 +4,7 @@ from argparse import Namespace
 from pathlib import PurePath
 
 from opkiln._builder import get_builder
-from opkiln._cli import find_buildable
+from opkiln._named_ops import find_buildable
 from opkiln._op import OpLike
 
 

@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from opkiln import _registry
 from opkiln._build import output
-from opkiln._cli import find_buildable
+from opkiln._named_ops import find_buildable
 from opkiln._wheel import kernels, selection
 from opkiln._wheel.archive import Archive
 
