@@ -4,16 +4,18 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from opkiln import SettingError
+from opkiln._build.trials import Unusable
 from opkiln.backend import setting
 
 from ._installed import is_file, named_path
 
 SYSTEM_ROOT = Path("/")
+_Facts = TypeVar("_Facts")
 _FAST_MATH = re.compile(r"fast.math|-Ofast|ftz=true|prec.(div|sqrt)=false")
 
 
@@ -21,15 +23,6 @@ class Found(NamedTuple):
     path: Path
     origin: str  # words that follow "it"
     variable: str | None = None  # that named it
-
-    def refusal(self, problem: str) -> str:
-        """Words for a compiler that will not do. One that the user named has no substitute, so that raises."""
-        if self.variable:
-            raise SettingError(
-                f"{self.variable}={setting(self.variable)!r} names {self.path}, which {problem}. "
-                "Mend it, or unset it to let opkiln choose."
-            )
-        return f"{self.path} {problem}"
 
 
 class Places(NamedTuple):
@@ -59,7 +52,7 @@ def _programs(folder: Path, patterns: Iterable[str], program: str) -> Iterator[P
         yield from (match.absolute() / program for match in matches if shutil.which(match.absolute() / program))
 
 
-def installed(places: Places) -> list[Found]:
+def _installed(places: Places) -> list[Found]:
     """Those that a variable names, or else all that there are."""
     program = places.program
     for variable in places.variables:
@@ -86,6 +79,24 @@ def installed(places: Places) -> list[Found]:
     for origin, folders, patterns in searches:
         found += [Found(path, origin) for folder in folders for path in _programs(folder, patterns, program)]
     return _distinct(found)
+
+
+def suitable(places: Places, inspect: Callable[[Found], _Facts]) -> Generator[str, None, list[_Facts]]:
+    """Returns what `inspect` learns of each copy. It yields the refusals of those for which that raises Unusable."""
+    accepted, refused = [], []
+    for found in _installed(places):
+        try:
+            accepted.append(inspect(found))
+        except Unusable as problem:
+            refused.append((found, problem))
+    for found, reason in refused:
+        if found.variable and not accepted:  # one named folder may hold several releases, but has no substitute
+            raise SettingError(
+                f"{found.variable}={setting(found.variable)!r} names {found.path}, which {reason}. "
+                "Mend it, or unset it to let opkiln choose."
+            )
+        yield f"{found.path} {reason}"
+    return accepted
 
 
 def _distinct(found: Iterable[Found]) -> list[Found]:

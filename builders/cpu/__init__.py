@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 from collections.abc import Callable, Iterator
 from functools import cache
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -63,17 +62,8 @@ def _trial_files(target: str) -> dict[str, str]:
 
 def _compiler(target: str) -> compilers.Compiler:
     machine = targets.TIERS[target].machine
-    if machine == targets.machine():
-        candidates, package = [["gcc"], ["clang"], ["cc"]], "gcc"
-    else:
-        triple = f"{machine}-linux-gnu"
-        candidates, package = (
-            [[f"{triple}-gcc"], ["clang", f"--target={triple}"]],
-            f"gcc-{triple}".replace("_", "-"),
-        )
-    trial = compilers.Trial(lambda: _trial_files(target), (*_flags(target), "-shared"), ("-lm",), f"__{machine}__")
-    remedy = f"Install one (on Debian, `apt install {package}`; anywhere, `pip install 'opkiln[zig]'`), or set CC."
-    return compilers.find(chain(candidates, compilers.zig_for(machine)), trial, remedy)
+    trial = compilers.Trial(lambda: _trial_files(target), (*_flags(target), "-shared"), ("-lm",), machine)
+    return compilers.for_kernels(trial)
 
 
 def _build_key(target: str) -> str:

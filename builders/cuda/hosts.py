@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from opkiln import SettingError
+from opkiln._build import compilers, trials
 from opkiln.backend import program_output, setting
 
 from .. import _gpu_compilers
@@ -16,7 +16,6 @@ from .._installed import is_file
 
 _OLDEST = 7  # of gcc and of clang, for C++17
 _NEWEST_TRIED = 30
-_LAUNCHERS = ("ccache", "sccache", "distcc", "icecc")
 _FOR_NVCC = ("CUDAHOSTCXX", "NVCC_CCBIN")
 
 
@@ -77,11 +76,11 @@ def _named(variable: str) -> Host | None:
         words = [text]
     if words[0] and is_file(within := Path(words[0], "g++")):  # nvcc allows a folder
         words = [str(within)]
-    if Path(words[0]).name in _LAUNCHERS and words[1:]:  # nvcc takes one word
+    if Path(words[0]).name in compilers.LAUNCHERS and words[1:]:  # nvcc takes one word
         words = words[1:]
     if host := _identified(words, variable):
         return host
-    raise SettingError(f"{variable}={text!r} does not answer as gcc or clang. Mend it, or unset it.")
+    raise trials.bad_setting(variable, text, "does not answer as gcc or clang")
 
 
 def hosts(beside: Path) -> Iterator[Host]:
@@ -95,7 +94,7 @@ def hosts(beside: Path) -> Iterator[Host]:
     seen = {Path(host.path).resolve()} if host and not host.flags else set()
     for name in _names(beside):
         if (path := shutil.which(name)) and (real := Path(path).resolve()) not in seen:
-            seen.update([real] if real.name not in _LAUNCHERS else [])
+            seen.update([real] if real.name not in compilers.LAUNCHERS else [])
             if host := _identified([path]):
                 yield host
 

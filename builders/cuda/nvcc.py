@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from opkiln import SettingError
+from opkiln._build.trials import Unusable
 from opkiln.backend import Toolchain
 
-from .._gpu_compilers import dotted, followed, installed, numbers, users_flags
+from .._gpu_compilers import Found, dotted, followed, numbers, suitable, users_flags
 from .._gpus import torch_built_with
 from . import driver, targets
 from .hosts import Host, hosts
 from .targets import Code
-from .toolkits import PLACES, Toolkit, Unsuitable, inspected
+from .toolkits import PLACES, Toolkit, inspected
 
 # nvcc may fuse nothing by itself, so a value that is computed twice is the same value.
 _DEVICE_FLAGS = ("-std=c++17", "-fmad=false")
@@ -32,14 +33,14 @@ class _Choice(NamedTuple):
 def _weighed(toolkit: Toolkit, wanted: list[Code]) -> _Choice:
     release, from_driver = toolkit.version[:2], driver.cuda_version()
     if from_driver and release[0] > from_driver[0]:
-        raise Unsuitable(
+        raise Unusable(
             f"is {toolkit}, too new for the driver, which runs CUDA {from_driver[0]}.x and earlier "
             f"(update the driver, or install a {from_driver[0]}.x toolkit)"
         )
     codes = {}
     for code in wanted:
         if (made := targets.stand_in(code, toolkit.architectures, toolkit.suffixes)) is None:
-            raise Unsuitable(f"is {toolkit}, which cannot compile for {code}")
+            raise Unusable(f"is {toolkit}, which cannot compile for {code}")
         codes[code] = made
     merits = {"knows every target": all(code == made for code, made in codes.items())}
     if built := torch_built_with("cuda"):
@@ -109,16 +110,19 @@ def _with_each_host(choice: _Choice, others: list[_Choice]) -> Iterator[Toolchai
 
 def toolchains(target: str) -> Iterator[Toolchain | str]:
     wanted = targets.codes(target)
+
+    def inspect(found: Found) -> _Choice | str:
+        # Without one nvcc says nothing of itself. That is no fault of a CUDA_HOME that names it.
+        if not any(hosts(followed(found.path).parent)):
+            return f"{found.path} needs g++ or clang++ as its host compiler: {_GET_HOST}"
+        return _weighed(inspected(found), wanted)
+
     choices: dict[object, _Choice] = {}
-    for found in installed(PLACES):
-        if not any(hosts(followed(found.path).parent)):  # and then nvcc says nothing of itself
-            yield f"{found.path} needs g++ or clang++ as its host compiler: {_GET_HOST}"
-            continue
-        try:
-            toolkit = inspected(found)
-            choices.setdefault(toolkit.folder, _weighed(toolkit, wanted))
-        except Unsuitable as problem:
-            yield found.refusal(str(problem))
+    for choice in (yield from suitable(PLACES, inspect)):
+        if isinstance(choice, str):
+            yield choice
+        else:
+            choices.setdefault(choice.toolkit.folder, choice)
     ranked = sorted(choices.values(), key=lambda choice: [not has for has in choice.merits.values()])
     for number, choice in enumerate(ranked):
         yield from _with_each_host(choice, ranked[number + 1 :])

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from opkiln._build.trials import Unusable
 from opkiln.backend import program_output
 
 from .._gpu_compilers import Found, Places, dotted, followed, numbers
@@ -19,10 +20,6 @@ PLACES = Places(
     in_system=["usr/local/cuda/bin", "usr/local/cuda-*/bin", "opt/cuda/bin", "usr/lib/cuda/bin"],
 )
 _OLDEST = (11, 7)  # for __grid_constant__
-
-
-class Unsuitable(Exception):
-    """Its message goes on from nvcc's path."""
 
 
 class Toolkit(NamedTuple):
@@ -63,7 +60,7 @@ def _runtime(folders: list[Path]) -> Path:
         for folder in filter(is_folder, folders):
             for file in sorted(filter(is_file, folder.glob(pattern))):
                 return file
-    raise Unsuitable("has no libcudart in lib, lib64 or targets/")
+    raise Unusable("has no libcudart in lib, lib64 or targets/")
 
 
 def inspected(found: Found) -> Toolkit:
@@ -74,10 +71,10 @@ def inspected(found: Found) -> Toolkit:
     # Answers are remembered for each file, so they are asked of the real one, which a wrapper can outlive.
     release = re.search(r"release \d+\.\d+, V([0-9][0-9.]*)", program_output([str(folder / "nvcc"), "--version"]) or "")
     if not release:
-        raise Unsuitable("does not answer as nvcc")
+        raise Unusable("does not answer as nvcc")
     version = numbers(release[1])
     if version < _OLDEST:
-        raise Unsuitable(f"is nvcc {dotted(version)}, and {dotted(_OLDEST)} or later is needed")
+        raise Unusable(f"is nvcc {dotted(version)}, and {dotted(_OLDEST)} or later is needed")
     known = re.findall(r"sm_(\d{1,9})", program_output([str(folder / "nvcc"), "--list-gpu-code"]) or "")
 
     root = folder.parent

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from opkiln._build.trials import Unusable
 from opkiln.backend import Toolchain, program_output
 
-from .._gpu_compilers import Found, Places, dotted, followed, installed, numbers, users_flags
+from .._gpu_compilers import Found, Places, dotted, followed, numbers, suitable, users_flags
 from .._gpus import torch_built_with
 from .._installed import is_file
 
@@ -43,18 +44,19 @@ def _toolchain(found: Found, banner: str, version: tuple[int, ...], target: str,
 def toolchains(target: str) -> Iterator[Toolchain | str]:
     built = torch_built_with("hip")
     needed = numbers(built or "")[:2]
-    suitable = []
-    for found in installed(PLACES):
+
+    def inspect(found: Found) -> tuple[Found, str, tuple[int, ...]]:
         banner = program_output([str(followed(found.path)), "--version", "--offload-arch=gfx90a"], _PLATFORM) or ""
         release = re.search(r"HIP version: ([0-9]+\.[0-9]+)", banner)
         if not release:
-            yield found.refusal("does not answer as hipcc")
-        elif needed and numbers(release[1])[0] != needed[0]:
+            raise Unusable("does not answer as hipcc")
+        if needed and numbers(release[1])[0] != needed[0]:
             # The library would load a second runtime, to which torch's streams and memory mean nothing.
-            yield found.refusal(f"is for HIP {release[1]}, but torch runs on HIP {dotted(needed)}")
-        else:
-            suitable.append((found, banner, numbers(release[1])))
-    for found, banner, version in sorted(suitable, key=lambda each: (each[2] != needed, each[2] > needed > ())):
+            raise Unusable(f"is for HIP {release[1]}, but torch runs on HIP {dotted(needed)}")
+        return found, banner, numbers(release[1])
+
+    copies = yield from suitable(PLACES, inspect)
+    for found, banner, version in sorted(copies, key=lambda copy: (copy[2] != needed, copy[2] > needed > ())):
         match = "the release" if version == needed else "of the major version"
         why = f"it {found.origin}" + (f"; it is {match} that torch was built with, {built}" if built else "")
         yield _toolchain(found, banner, version, target, why)

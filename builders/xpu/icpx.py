@@ -4,9 +4,10 @@ import re
 import sys
 from collections.abc import Iterator
 
+from opkiln._build.trials import Unusable
 from opkiln.backend import CannotBuildError, Toolchain, program_output
 
-from .._gpu_compilers import Found, Places, dotted, followed, installed, numbers
+from .._gpu_compilers import Found, Places, dotted, followed, numbers, suitable
 from .._gpus import torch_built_with
 
 PLACES = Places(
@@ -47,29 +48,26 @@ def _toolchains(found: Found, version: tuple[int, ...], why: str) -> Iterator[To
         yield plain._replace(name=f"{plain.name} with conda's gcc", environment={"ICPXCFG": str(settings)})
 
 
+def _with_version(found: Found) -> tuple[Found, tuple[int, ...]]:
+    banner = program_output([str(followed(found.path)), "--version"]) or ""
+    release = re.search(r"DPC\+\+/C\+\+ Compiler (\d+\.\d+\.\d+)", banner)
+    if not release:
+        raise Unusable("does not answer as icpx")
+    version, needed = numbers(release[1]), _torchs_release()
+    if version < _OLDEST:
+        raise Unusable(f"is icpx {dotted(version)}, and {dotted(_OLDEST)} or later is needed")
+    if needed and (version[0] != needed[0] or version[:2] > needed):
+        # The library runs on torch's SYCL runtime, which serves its own year's compilers up to itself.
+        raise Unusable(f"is icpx {dotted(version)}, but torch runs on the SYCL runtime of {dotted(needed)}")
+    return found, version
+
+
 def toolchains() -> Iterator[Toolchain | str]:
     needed = _torchs_release()
     if not needed and getattr(getattr(sys.modules.get("torch"), "_C", None), "_has_xpu", False):
         # A queue from another year's runtime would crash the process.
         raise CannotBuildError("this torch does not say which SYCL runtime it uses. XPU needs torch 2.6 or later.")
-    suitable, refused = [], []
-    for found in installed(PLACES):
-        banner = program_output([str(followed(found.path)), "--version"]) or ""
-        release = re.search(r"DPC\+\+/C\+\+ Compiler (\d+\.\d+\.\d+)", banner)
-        version = numbers(release[1]) if release else ()
-        if not version:
-            refused.append((found, "does not answer as icpx"))
-        elif version < _OLDEST:
-            refused.append((found, f"is icpx {dotted(version)}, and {dotted(_OLDEST)} or later is needed"))
-        elif needed and (version[0] != needed[0] or version[:2] > needed):
-            # The library runs on torch's SYCL runtime, which serves its own year's compilers up to itself.
-            refused.append(
-                (found, f"is icpx {dotted(version)}, but torch runs on the SYCL runtime of {dotted(needed)}")
-            )
-        else:
-            suitable.append((found, version))
-    # One ONEAPI_ROOT may hold several releases.
-    yield from (f"{found.path} {problem}" if suitable else found.refusal(problem) for found, problem in refused)
-    for found, version in sorted(suitable, key=lambda each: each[1][:2] != needed):
+    copies = yield from suitable(PLACES, _with_version)
+    for found, version in sorted(copies, key=lambda copy: copy[1][:2] != needed):
         fit = f"; it suits torch's SYCL runtime, {dotted(needed)}" if needed else ""
         yield from _toolchains(found, version, f"it {found.origin}{fit}")

@@ -142,14 +142,6 @@ def backend() -> tuple[str, str] | None:
     return None
 
 
-def c_compiler() -> list[str] | None:
-    return command("CC")
-
-
-def cxx_compiler() -> list[str] | None:
-    return command("CXX")
-
-
 def command(name: str) -> list[str] | None:
     text = setting(name)
     if text is None:

@@ -128,7 +128,7 @@ def test_whatever_a_compiler_prints_or_a_wrapper_holds_is_survived(tmp_path, tex
     diagnostic = ninja.first_diagnostic(text)
     assert 0 < len(diagnostic) <= 400 and "\n" not in diagnostic
     with contextlib.suppress(trials.Unusable):
-        family, version = compilers._identify(text, "__x86_64__")
+        family, version = compilers._identify(text, "x86_64")
         assert family in ("gcc", "clang") and int(version.partition(".")[0]) >= 9
     (script := tmp_path / "wrapper").write_bytes(b"#!/bin/sh\n" + text.encode())
     assert all(os.access(each, os.X_OK) for each in wrappers.located(wrappers.behind([script], text), tmp_path))

@@ -10,6 +10,7 @@ from opkiln.builders import CUDAOpBuilder
 import opkiln
 from gpu.stand_ins import Machine, fake_torch_package
 from opkiln._cli import main
+from opkiln.backend import CannotBuildError
 from support import run_python
 
 
@@ -187,6 +188,9 @@ def test_a_machine_with_no_host_compiler_is_told_so(machine):
     machine.script("bin/nvcc", f'exec "{machine.toolkit("elsewhere", "12.8")}" "$@"')
     (machine.bin / "g++").unlink()
     assert "nvcc needs g++ or clang++ as its host compiler: install one" in builder().reason
+    machine.set(CUDA_HOME=machine.root / "elsewhere")  # which is not at fault, so calls must still fall back
+    with pytest.raises(CannotBuildError, match="as its host compiler"):
+        builder().build()
 
 
 def test_a_host_compiler_that_cannot_link_gives_way(machine):

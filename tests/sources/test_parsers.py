@@ -8,6 +8,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from opkiln._build.compilers import C
 from opkiln._sources import depfiles, flags, hosts, prototypes, scan
 
 # An example is a batch, and one run of the compiler. Shrinking one would take minutes.
@@ -50,7 +51,7 @@ def test_a_compilers_listing_gives_back_its_search_folders(tmp_path_factory, nam
         folder.mkdir()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CPATH", os.pathsep.join(map(str, folders)))
-        assert hosts.find(hosts.C, None, os.uname().machine).system_dirs[: len(folders)] == list(map(str, folders))
+        assert hosts.find(C, None, os.uname().machine).system_dirs[: len(folders)] == list(map(str, folders))
 
 
 # Each has balanced quotes and comments, and hides or shows a word.

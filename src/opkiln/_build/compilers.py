@@ -1,9 +1,11 @@
-"""Finds a C compiler: a command that says who it is through its macros, and passes a trial build."""
+"""Finds gcc or clang: a command that says who it is through its macros, and passes a trial build."""
 
 import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,19 +13,44 @@ from opkiln import _settings
 from opkiln._build import folders, trials, wrappers
 from opkiln._build.plan import key_of
 from opkiln._build.trials import Unusable
-from opkiln._errors import CannotBuildError, SettingError
 
+LAUNCHERS = ("ccache", "sccache", "distcc", "icecc")
+_VERSION_MACROS = {  # clang defines gcc's too
+    "clang": ("__clang_major__", "__clang_minor__", "__clang_patchlevel__"),
+    "gcc": ("__GNUC__", "__GNUC_MINOR__", "__GNUC_PATCHLEVEL__"),
+}
 _OLDEST = {"gcc": 9, "clang": 10}
 _ZIG_SECONDS = 180  # its first link for a target builds its own runtime
 
 
+class Language(NamedTuple):
+    name: str  # as -x has it
+    variable: str
+    gcc: str
+    clang: str
+    usual: str
+
+    def commands(self, machine: str) -> list[list[str]]:
+        """The usual compilers for an architecture, best first."""
+        if machine == os.uname().machine:
+            return [[self.gcc], [self.clang], [self.usual]]
+        return [[f"{machine}-linux-gnu-{self.gcc}"], [self.clang, f"--target={machine}-linux-gnu"]]
+
+    def debian_package(self, machine: str) -> str:
+        return self.gcc if machine == os.uname().machine else f"{self.gcc}-{machine}-linux-gnu".replace("_", "-")
+
+
+C = Language("c", "CC", "gcc", "clang", "cc")
+CXX = Language("c++", "CXX", "g++", "clang++", "c++")
+
+
 class Trial(NamedTuple):
-    """What a compiler must get through: `trial.c`, with these flags, to a library for this machine."""
+    """What a compiler of kernels must get through: `trial.c`, with these flags, to a library for the machine."""
 
     files: Callable[[], Mapping[str, str]]
     flags: tuple[str, ...]
     libraries: tuple[str, ...]
-    machine_macro: str
+    machine: str
 
 
 class Compiler(NamedTuple):
@@ -36,7 +63,7 @@ class Compiler(NamedTuple):
         return f"{self.family} {self.version} ({' '.join(self.command)})"
 
 
-def zig_for(machine: str) -> Iterator[list[str]]:
+def _zig_for(machine: str) -> Iterator[list[str]]:
     """The compiler of the `zig` extra, if that is installed. It brings its own linker and glibc headers."""
     from importlib.util import find_spec
 
@@ -58,79 +85,78 @@ def spelt_for(command: Sequence[str], flags: Sequence[str]) -> tuple[str, ...]:
     return (*("-mcpu=baseline" if flag.startswith("-march=") else flag for flag in flags), "-fno-sanitize=all", "-s")
 
 
-def find(candidates: Iterable[Sequence[str]], trial: Trial, remedy: str) -> Compiler:
-    """CC if it is set, else the first candidate that works."""
-    if explicit := _settings.c_compiler():
-        try:
-            return _taken(_prove(explicit, trial), "CC names it")
-        except Unusable as problem:
-            trials.watcher.weighed(" ".join(explicit), "refused", str(problem))
-            raise SettingError(f"CC={' '.join(explicit)!r} {problem}. Mend it, or unset it.") from None
-    refusals = []
-    named = (("zig" if _is_zig(command) else command[0], command) for command in candidates)
-    for name, command in named:
-        try:
-            compiler = _taken(_prove(command, trial), "it is the first to pass a trial build")
-        except Unusable as problem:
-            trials.watcher.weighed(name, "refused", str(problem))
-            refusals.append(f"{name} {problem}")
-        else:
-            trials.watcher.unneeded(later for later, _ in named)
-            return compiler
-    raise CannotBuildError(f"no working C compiler: {'; '.join(refusals)}. {remedy}")
+def find(
+    language: Language, commands: Iterable[Sequence[str]], prove: Callable[[Sequence[str]], Any], remedy: str
+) -> Any:
+    """The proof of CC or CXX if it is set, else of the first command that works."""
+    variable = language.variable
+    candidates: Iterable[trials.Candidate] = (
+        trials.Candidate("zig" if _is_zig(command) else command[0], partial(prove, command), describe=str)
+        for command in commands
+    )
+    if named := _settings.command(variable):
+        candidates = [trials.Candidate(" ".join(named), partial(prove, named), f"{variable} names it", variable, str)]
+    return trials.first_working(candidates, f"{language.name.upper()} compiler", remedy)[0]
 
 
-def _taken(compiler: Compiler, reason: str) -> Compiler:
-    trials.watcher.weighed(str(compiler), "taken", reason)
-    return compiler
-
-
-def _prove(words: Sequence[str], trial: Trial) -> Compiler:
-    """A passed trial is remembered for as long as the programs' files stay as they are."""
-    first = shutil.which(words[0])
-    if first is None:
-        raise Unusable("was not found")
-    command = (str(Path(first).absolute()), *words[1:])
+def remembered(
+    purpose: str, command: Sequence[str], conditions: Sequence[object], attempt: Callable[[list[Path], Path], Any]
+) -> Any:
+    """A passed trial is remembered while the programs' files stay as they are, and those that it found `behind`."""
     programs = wrappers.programs_in(command)
-    key = key_of("c", command, trials.stamps(programs), trial.flags)
 
     def holds(answer: dict[str, Any]) -> bool:
         return bool(answer["stamps"] == wrappers.stamps(programs, answer["behind"]))
 
-    answer = trials.remembered(key, lambda folder: _try(command, programs, trial, folder), holds)
-    return Compiler(command, answer["family"], answer["version"], answer["identity"])
+    key = key_of(purpose, command, trials.stamps(programs), *conditions)
+    return trials.remembered(key, partial(attempt, programs), holds)
 
 
-def _identify(listing: str, machine_macro: str) -> tuple[str, str]:
-    """A compiler's family and version, from its macros."""
-    macros = dict(re.findall(r"^#define (\w+) ?(\S*)", listing, re.MULTILINE))
-    if "__clang__" in macros:
-        family, numbers = "clang", ("__clang_major__", "__clang_minor__", "__clang_patchlevel__")
-    elif "__GNUC__" in macros:
-        family, numbers = "gcc", ("__GNUC__", "__GNUC_MINOR__", "__GNUC_PATCHLEVEL__")
-    else:
-        raise Unusable("is neither gcc nor clang")
-    version = [macros.get(name, "0")[:20] for name in numbers]
-    if not version[0].isdecimal() or int(version[0]) < _OLDEST[family]:
-        raise Unusable(f"is {family} {version[0]}, and {_OLDEST[family]} or later is needed")
-    if machine_macro not in macros:
-        raise Unusable(f"does not compile for {machine_macro.strip('_')}")
+def macros_in(listing: str) -> dict[str, str]:
+    return dict(re.findall(r"^#define (\S+) (.*)", listing, re.MULTILINE))
+
+
+def family_and_version(macros: Mapping[str, str], if_neither: str) -> tuple[str, str]:
+    for family, names in _VERSION_MACROS.items():
+        if names[0] in macros:
+            return family, ".".join(macros.get(name, "0").strip()[:20] for name in names)
+    raise Unusable(if_neither)
+
+
+def for_kernels(trial: Trial) -> Compiler:
+    def prove(words: Sequence[str]) -> Compiler:
+        command = trials.absolute(words)
+        answer = remembered("c", command, [trial.flags], partial(_try, command, trial))
+        return Compiler(command, answer["family"], answer["version"], answer["identity"])
+
+    package = C.debian_package(trial.machine)
+    remedy = f"Install one (on Debian, `apt install {package}`; anywhere, `pip install 'opkiln[zig]'`), or set CC."
+    compiler: Compiler = find(C, chain(C.commands(trial.machine), _zig_for(trial.machine)), prove, remedy)
+    return compiler
+
+
+def _identify(listing: str, machine: str) -> tuple[str, str]:
+    macros = macros_in(listing)
+    family, version = family_and_version(macros, "is neither gcc nor clang")
+    major = version.partition(".")[0]
+    if not major.isdecimal() or int(major) < _OLDEST[family]:
+        raise Unusable(f"is {family} {major}, and {_OLDEST[family]} or later is needed")
+    if f"__{machine}__" not in macros:
+        raise Unusable(f"does not compile for {machine}")
     if "__FAST_MATH__" in macros:  # such a library also switches denormals off for the whole process
         raise Unusable("turns on -ffast-math, which would make kernels wrong")
-    return family, ".".join(version)
+    return family, version
 
 
-def _try(command: tuple[str, ...], programs: list[Path], trial: Trial, folder: Path) -> dict[str, Any]:
+def _try(command: tuple[str, ...], trial: Trial, programs: list[Path], folder: Path) -> dict[str, Any]:
     for name, text in trial.files().items():
         (folder / name).write_text(text, encoding="utf-8")
     listing = trials.output([*command, "-dM", "-E", "-x", "c", os.devnull], folder, "does not answer as a C compiler")
-    family, version = _identify(listing, trial.machine_macro)
+    family, version = _identify(listing, trial.machine)
     behind = wrappers.behind(programs, trials.output([*command, "-v"], folder, None))
     stamps = wrappers.stamps(programs, behind)
     build = [*command, *spelt_for(command, trial.flags), "trial.c", "-o", "trial.so", *trial.libraries]
-    trials.output(build, folder, "fails a trial build", seconds=_ZIG_SECONDS if _is_zig(command) else None)
-    if not (folder / "trial.so").exists():
-        raise Unusable("reports success, but writes no library")
+    trials.build([build], folder / "trial.so", seconds=_ZIG_SECONDS if _is_zig(command) else None)
     options = [word for word in command if word.startswith("-")]
     identity = key_of(sorted(re.findall(r"#define .*", listing)), options, wrappers.digests(programs, behind))
     return {"family": family, "version": version, "identity": identity, "behind": behind, "stamps": stamps}

@@ -98,6 +98,10 @@ def writable_root() -> Path:
     return _stand_in(obstacle)
 
 
+def space_advice() -> str:
+    return f"Check the space and permissions of {writable_root()}, or set OPKILN_CACHE_DIR."
+
+
 def readable_roots() -> Iterator[Path]:
     """The configured cache, which serves even when it is read-only, and then its stand-in if any."""
     root = _configured_root()

@@ -80,11 +80,7 @@ def obtain(recipe: Recipe, verbose: bool = False) -> cache.Entry:
         with locking.exclusive(recipe.op_key, recipe.title, published, is_long=bool(recipe.is_current)):
             return published() or _build(recipe, found, verbose)
     except OSError as error:
-        raise BuildError(f"{recipe.title} could not be built: {error}. {space_advice()}") from error
-
-
-def space_advice() -> str:
-    return f"Check the space and permissions of {folders.writable_root()}, or set OPKILN_CACHE_DIR."
+        raise BuildError(f"{recipe.title} could not be built: {error}. {folders.space_advice()}") from error
 
 
 @contextlib.contextmanager
@@ -145,7 +141,7 @@ def failure(recipe: Recipe, folder: Path, output: str) -> BuildError:
 
     problem = f"{recipe.title} failed to build: {ninja.first_diagnostic(output)}"
     if ninja.ran_out_of_space(output):
-        return BuildError(f"{problem}\nThere was no room to write. {space_advice()}")
+        return BuildError(f"{problem}\nThere was no room to write. {folders.space_advice()}")
     trials.forget()
     return BuildError(f"{problem}\nThe log is {_keep_failure(folder, recipe, output)}, beside the sources.")
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from opkiln._build import trials, wrappers
 from opkiln._build.plan import BuildPlan, Step, key_of
-from opkiln._errors import CannotBuildError
 
 _LIBRARY = "library.so"
 _TRIAL_SECONDS = 180
@@ -36,7 +35,7 @@ class Toolchain(NamedTuple):
 class Proven(NamedTuple):
     toolchain: Toolchain
     identity: str  # of its content, so that moving it rebuilds nothing
-    passed_over: Sequence[str] = ()  # the others, each with its reason
+    passed_over: Sequence[str]  # the others, each with its reason
 
 
 def _stamps(programs: list[Path]) -> object:
@@ -73,31 +72,18 @@ def plan(toolchain: Toolchain, files: dict[str, str], sources: Sequence[str], ex
     return BuildPlan(files, steps, exports, Path(toolchain.compiler[0]).parent, toolchain.environment)
 
 
-def first_working(candidates: Iterable[Toolchain | str], trial_name: str, trial_text: str, remedy: str) -> Proven:
-    refusals = []
-    candidates = iter(candidates)
-    for toolchain in candidates:
+def first_working(toolchains: Iterable[Toolchain | str], trial_name: str, trial_text: str, remedy: str) -> Proven:
+    def candidate(toolchain: Toolchain | str) -> trials.Candidate | str:
         if isinstance(toolchain, str):
-            trials.watcher.weighed("", "refused", toolchain)
-            refusals.append(toolchain)
-            continue
-        try:
-            proven = _prove(toolchain, trial_name, trial_text)._replace(passed_over=refusals)
-        except trials.Unusable as problem:
-            trials.watcher.weighed(str(toolchain), "refused", str(problem))
-            refusals.append(f"{toolchain} {problem}")
-        else:
-            trials.watcher.weighed(str(toolchain), "taken", toolchain.why or "it is the first to pass a trial build")
-            trials.watcher.unneeded(each for each in candidates if not isinstance(each, str))
-            return proven
-    raise CannotBuildError(f"no working compiler: {'; '.join(refusals) or 'none was found'}. {remedy}")
+            return toolchain
+        return trials.Candidate(str(toolchain), lambda: _prove(toolchain, trial_name, trial_text), toolchain.why)
+
+    (toolchain, identity), passed_over = trials.first_working(map(candidate, toolchains), "compiler", remedy)
+    return Proven(toolchain, identity, passed_over)
 
 
-def _prove(toolchain: Toolchain, trial_name: str, trial_text: str) -> Proven:
-    first = shutil.which(toolchain.compiler[0])
-    if first is None:
-        raise trials.Unusable("was not found, or may not be run")
-    toolchain = toolchain._replace(compiler=(str(Path(first).absolute()), *toolchain.compiler[1:]))
+def _prove(toolchain: Toolchain, trial_name: str, trial_text: str) -> tuple[Toolchain, str]:
+    toolchain = toolchain._replace(compiler=trials.absolute(toolchain.compiler, "was not found, or may not be run"))
     programs = wrappers.programs_in(toolchain.compiler)
     programs += [Path(shutil.which(each) or each) for each in toolchain.programs]
     if missing := [each for each in programs if not each.is_file()]:
@@ -107,12 +93,10 @@ def _prove(toolchain: Toolchain, trial_name: str, trial_text: str) -> Proven:
 
     def attempt(folder: Path) -> str:
         (folder / trial_name).write_text(trial_text, encoding="utf-8")
-        for step in plan(toolchain, {}, [trial_name], {}).steps:
-            trials.output(step.command, folder, "fails a trial build", toolchain.environment, _TRIAL_SECONDS)
-        if not (folder / _LIBRARY).exists():
-            raise trials.Unusable("reports success, but writes no library")
+        commands = (step.command for step in plan(toolchain, {}, [trial_name], {}).steps)
+        trials.build(commands, folder / _LIBRARY, environment=toolchain.environment, seconds=_TRIAL_SECONDS)
         settings = [word for word in words + [f"{name}={value}" for name, value in environment] if os.sep not in word]
         return key_of(toolchain.name, settings, wrappers.digests(programs, wrappers.behind(programs)))
 
     key = key_of("trial", toolchain.name, words, environment, _stamps(programs), trial_text)
-    return Proven(toolchain, trials.remembered(key, attempt))
+    return toolchain, trials.remembered(key, attempt)

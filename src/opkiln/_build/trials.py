@@ -1,15 +1,16 @@
-"""Runs a compiler to see what it can do, and remembers the answer in the cache."""
+"""Tries compilers in turn, to see what each can do, and remembers the answers in the cache."""
 
 import contextlib
 import os
+import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from opkiln import _settings
 from opkiln._build import folders, notes
-from opkiln._errors import BuildError
+from opkiln._errors import BuildError, CannotBuildError, SettingError
 
 _SECONDS = 30
 SECTION = "compilers"
@@ -37,6 +38,49 @@ class Watcher:
 
 
 watcher = Watcher()
+
+
+class Candidate(NamedTuple):
+    name: str
+    prove: Callable[[], Any]  # or raise Unusable
+    why: str = ""  # it is preferred to others
+    variable: str | None = None  # the setting that names it, and then it has no substitute
+    describe: Callable[[Any], str] | None = None  # a fuller name, from its proof
+
+
+def first_working(candidates: Iterable[Candidate | str], wanted: str, remedy: str) -> tuple[Any, list[str]]:
+    """The first proof that holds, and the refusals before it. A string among the candidates is a refusal."""
+    refusals = []
+    candidates = iter(candidates)
+    for candidate in candidates:
+        if isinstance(candidate, str):
+            watcher.weighed("", "refused", candidate)
+            refusals.append(candidate)
+            continue
+        try:
+            proof = candidate.prove()
+        except Unusable as problem:
+            watcher.weighed(candidate.name, "refused", str(problem))
+            if candidate.variable:
+                raise bad_setting(candidate.variable, candidate.name, problem) from None
+            refusals.append(f"{candidate.name} {problem}")
+        else:
+            name = candidate.describe(proof) if candidate.describe else candidate.name
+            watcher.weighed(name, "taken", candidate.why or "it is the first to pass a trial build")
+            watcher.unneeded(later.name for later in candidates if not isinstance(later, str))
+            return proof, refusals
+    raise CannotBuildError(f"no working {wanted}: {'; '.join(refusals) or 'none was found'}. {remedy}")
+
+
+def bad_setting(variable: str, value: str, problem: object) -> SettingError:
+    return SettingError(f"{variable}={value!r} {problem}. Mend it, or unset it.")
+
+
+def absolute(command: Sequence[str], if_missing: str = "was not found") -> tuple[str, ...]:
+    """The command with its program's path, since it will run in another folder."""
+    if (program := shutil.which(command[0])) is None:
+        raise Unusable(if_missing)
+    return (str(Path(program).absolute()), *command[1:])
 
 
 def stamps(programs: Iterable[str | Path]) -> list[tuple[int, ...]]:
@@ -72,9 +116,21 @@ def _remembered(key: str, attempt: Callable[[Path], Any], holds: Callable[[Any],
             notes.write(SECTION, key, answer := attempt(folder))
             return answer
     except OSError as error:
-        from opkiln._build.obtain import space_advice
+        raise BuildError(f"the compiler could not be tried: {error}. {folders.space_advice()}") from error
 
-        raise BuildError(f"the compiler could not be tried: {error}. {space_advice()}") from error
+
+def build(
+    commands: Iterable[Sequence[str]],
+    library: Path,
+    failure: str = "fails a trial build",
+    environment: Mapping[str, str] = {},
+    seconds: float | None = None,
+) -> None:
+    """Run the commands in the library's folder. They must make it."""
+    for command in commands:
+        output(command, library.parent, failure, environment, seconds)
+    if not library.exists():
+        raise Unusable("reports success, but writes no library")
 
 
 def output(

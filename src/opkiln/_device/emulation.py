@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opkiln import _settings
 from opkiln._build import templates, toolchains
+from opkiln._build.compilers import CXX
 from opkiln._build.plan import BuildPlan, Recipe, key_of
 from opkiln._build.toolchains import Proven, Toolchain
 from opkiln._device.launcher import LauncherWithWorkspace
@@ -53,10 +54,10 @@ def _compiler() -> Proven:
     def candidate(command: Sequence[str]) -> Toolchain:
         return Toolchain(Path(command[0]).name, (*command, *_FLAGS), (*command, "-shared"), ("-lm",))
 
-    explicit = _settings.cxx_compiler()
+    explicit = _settings.command(CXX.variable)
     remedy = "Mend CXX, or unset it." if explicit else "Emulation needs g++ or clang++: install one, or set CXX."
     trial = 'extern "C" int trial(int x) { try { if (x) throw x; } catch (int) { return 1; } return 0; }\n'
-    commands = [explicit] if explicit else [["g++"], ["clang++"], ["c++"]]
+    commands = [explicit] if explicit else CXX.commands(platform.machine())
     return toolchains.first_working(map(candidate, commands), "trial.cpp", trial, remedy)
 
 

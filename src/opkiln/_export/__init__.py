@@ -53,7 +53,7 @@ def _libraries(recipe: Recipe, builds: Sequence[BuildPlan]) -> dict[str, bytes]:
                     raise obtain.failure(recipe, folder, said)
             return {plan.steps[-1].output: (folder / plan.steps[-1].output).read_bytes() for plan in builds}
     except OSError as error:
-        raise BuildError(f"{recipe.title} could not be built: {error}. {obtain.space_advice()}") from error
+        raise BuildError(f"{recipe.title} could not be built: {error}. {folders.space_advice()}") from error
 
 
 def _script(builds: Sequence[BuildPlan]) -> str:

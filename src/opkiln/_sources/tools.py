@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opkiln import _settings
+from opkiln._build.compilers import CXX, C
 from opkiln._build.toolchains import Proven
 from opkiln._builder import OpBuilder
 from opkiln._device.builder import DeviceOpBuilder
@@ -82,7 +83,7 @@ class Tools:
     def native(self) -> list[str]:
         """What `-march=native` means here, if the user's flags or compilers ask for it."""
         words = flags.spelt(self._project.host_flags + self._project.device_flags)
-        words += [_settings.setting(each.variable) or "" for each in (hosts.C, hosts.CXX)]
+        words += [_settings.setting(each.variable) or "" for each in (C, CXX)]
         return _processor() if any(re.search(r"=native\b|-xHost\b", word) for word in words) else []
 
     def users_flags(self, language: str) -> list[Flag]:
@@ -120,7 +121,7 @@ class Tools:
 
     def _for_host(self, language: str) -> Compiler:
         machine, machine_flags = self._backend._host_machine()
-        host = hosts.find(hosts.C if language == "c" else hosts.CXX, self._standard(language), machine)
+        host = hosts.find(C if language == "c" else CXX, self._standard(language), machine)
         tuning = [] if self.torch else ["-O2", *machine_flags, *_OWN_DATA.get((host.family, language), ())]
         return Compiler(
             host.launcher,

@@ -76,4 +76,4 @@ def compiled(libraries: Sequence[Planned]) -> list[bytes]:
                 raise obtain.failure(recipe, folder / failed[1], output[failed.start() :])
             raise BuildError(f"the wheel's libraries failed to build: {ninja.first_diagnostic(output)}")
     except OSError as error:
-        raise BuildError(f"the wheel's libraries could not be built: {error}. {obtain.space_advice()}") from error
+        raise BuildError(f"the wheel's libraries could not be built: {error}. {folders.space_advice()}") from error
