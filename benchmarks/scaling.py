@@ -114,11 +114,11 @@ def caches() -> None:
     entry = opkiln.get_builder(float32_op(scaled), "cpu").build().parent
     times: dict[str, list[float]] = {}
     for count in CACHE_ENTRIES:
-        for number in range(len(list(cache.entry_folders())), count):
+        for number in range(len(list(cache.stored())), count):
             shutil.copytree(entry, entry.parents[1] / f"{number:032x}" / entry.name)
         for name, run in {"warm load": load, **{f"cache {a}": partial(command, a) for a in ("list", "prune")}}.items():
             times.setdefault(name, []).append(seconds(run, 3))
-        assert len(list(cache.entry_folders())) == count
+        assert len(list(cache.stored())) == count
     report("entries", CACHE_ENTRIES, times)
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Callable as _Callable
 from typing import Any as _Any
 
-from opkiln import _cluster
 from opkiln._builder import get_builder as _get_builder
+from opkiln._cluster.ranks import Ranks as _Ranks
+from opkiln._cluster.sharing import share as _share
 from opkiln._op import OpLike as _OpLike
 
 __all__ = ["load"]
@@ -18,8 +19,8 @@ def load(
     One rank builds for each distinct target and sends the library to the others, which need no compiler and no
     shared folder. Ordinary calls of the op then use it too. A failure raises the same BuildError on every rank.
     """
-    ranks = _cluster.Ranks(group)
+    ranks = _Ranks(group)
     builder = ranks.all_succeed(lambda: _get_builder(op, backend, target))
     recipes = ranks.all_succeed(lambda: [*map(builder._recipe, builder.op._ops), *builder._support_recipes()])
-    _cluster.share(ranks, recipes)
+    _share(ranks, recipes)
     return ranks.all_succeed(builder.load)

@@ -32,7 +32,7 @@ def checksum(manifest: dict[str, Any]) -> str:
     return key_of(json.dumps({name: manifest[name] for name in manifest if name != "checksum"}, sort_keys=True))
 
 
-def _parsed(folder: Path) -> dict[str, Any]:
+def unchecked_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
     except (OSError, ValueError, RecursionError):
@@ -42,14 +42,14 @@ def _parsed(folder: Path) -> dict[str, Any]:
 
 def why_foreign(folder: Path) -> str | None:
     """For an entry that belongs to another version of opkiln, which may share the cache."""
-    if (found := _parsed(folder).get("format", FORMAT)) == FORMAT:
+    if (found := unchecked_manifest(folder).get("format", FORMAT)) == FORMAT:
         return None
     return f"its manifest has format {found!r:.20}, and opkiln {VERSION} reads format {FORMAT}"
 
 
 def read(folder: Path) -> Entry | None:
     """The entry in a folder, if it is whole."""
-    entry = Entry(folder, manifest := _parsed(folder))
+    entry = Entry(folder, manifest := unchecked_manifest(folder))
     with contextlib.suppress(OSError, ValueError, RecursionError):
         if (
             manifest.get("format") == FORMAT
@@ -70,10 +70,10 @@ def last_used(folder: Path) -> float:
         return 0
 
 
-def _candidates(op_key: str, build_key: str | None) -> Iterator[tuple[Path, Path]]:
-    """Roots, and their entry folders with those keys, the most recently used first."""
+def candidates(section: str, key: str, prefix: str = "") -> Iterator[tuple[Path, Path]]:
+    """Roots, and their folders under that key whose names begin so, the most recently used first."""
     for root in folders.readable_roots():
-        named = (each for each in folders.children(root / "entries" / op_key) if each.name.startswith(build_key or ""))
+        named = (folder for folder in folders.children(root / section / key) if folder.name.startswith(prefix))
         yield from ((root, folder) for folder in sorted(named, key=last_used, reverse=True))
 
 
@@ -91,7 +91,7 @@ def has_entries(op_key: str) -> bool:
 
 def find(recipe: Recipe, build_key: str | None) -> Entry | None:
     """Without a build key, any serves. Hand-written sources have an entry for each state of their headers."""
-    for root, folder in _candidates(recipe.op_key, build_key):
+    for root, folder in candidates("entries", recipe.op_key, build_key or ""):
         entry = _trusted(root, folder)
         if entry and (recipe.is_current is None or recipe.is_current(entry.manifest["exports"], bool(build_key))):
             return entry
@@ -100,15 +100,15 @@ def find(recipe: Recipe, build_key: str | None) -> Entry | None:
 
 def passed_over(recipe: Recipe) -> str | None:
     """Tells of an entry for the recipe that only another version of opkiln can read."""
-    for _, folder in _candidates(recipe.op_key, None):
+    for _, folder in candidates("entries", recipe.op_key):
         if reason := why_foreign(folder):
             return f"{folder} is passed over: {reason}."
     return None
 
 
-def mark_used(entry: Entry) -> None:
+def mark_used(folder: Path) -> None:
     with contextlib.suppress(OSError):
-        os.utime(entry.folder)
+        os.utime(folder)
 
 
 def publish(built: Path, recipe: Recipe, build_key: str, plan: BuildPlan) -> Entry:
@@ -145,15 +145,7 @@ def publish(built: Path, recipe: Recipe, build_key: str, plan: BuildPlan) -> Ent
                 folders.discard(place)
 
 
-def _folders(section: str) -> Iterator[Path]:
+def stored(section: str = "entries") -> Iterator[Path]:
     for root in folders.readable_roots():
         for key_folder in folders.children(root / section):
             yield from folders.children(key_folder)
-
-
-def entry_folders() -> Iterator[Path]:
-    return _folders("entries")
-
-
-def part_folders() -> Iterator[Path]:
-    return _folders(PARTS)

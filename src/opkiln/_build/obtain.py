@@ -66,7 +66,7 @@ def obtain(recipe: Recipe, verbose: bool = False) -> cache.Entry:
     found = look_up(recipe)
     if isinstance(found, cache.Entry):
         if not found.wheel:
-            cache.mark_used(found)
+            cache.mark_used(found.folder)
         if verbose:
             _settings.announce(f"found {recipe.title} in {found.folder}")
         return found

@@ -24,6 +24,6 @@ def size_of(folder: Path) -> int:
 
 
 def measure() -> Usage:
-    entries = list(cache.entry_folders())
-    size = sum(map(size_of, [*entries, *cache.part_folders()]))
+    entries = list(cache.stored())
+    size = sum(map(size_of, [*entries, *cache.stored(cache.PARTS)]))
     return Usage(list(map(str, readable_roots())), len(entries), size)

@@ -24,6 +24,6 @@ def run(options: Namespace) -> None:
     if options.action != "list":
         removed = pruning.prune(options.days * _DAY) if options.action == "prune" else pruning.clear()
         print(f"Removed {removed} entries.")
-    elif rows := sorted(map(_row, cache.entry_folders())):
+    elif rows := sorted(map(_row, cache.stored())):
         print(tabulate(rows, ["op", "backend", "target", "size", "last used", "op key"], disable_numparse=True))
     print(usage.measure())

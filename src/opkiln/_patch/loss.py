@@ -14,15 +14,10 @@ from opkiln._errors import ArgumentError
 from opkiln._patch.replacement import UNFAMILIAR, Forward, Replacement, code_of, why_not_bypassed
 
 _LOSS_MODULE = "transformers.loss.loss_utils"
-_LOSS_ARGUMENTS = [
-    "logits",
-    "labels",
-    "vocab_size",
-    "num_items_in_batch",
-    "ignore_index",
-    "shift_labels",
-    "kwargs",
-]
+
+
+def _parameter_names(function: Forward) -> list[str]:
+    return list(inspect.signature(function).parameters)
 
 
 def _has_stock_loss(model: Any) -> bool:
@@ -54,7 +49,7 @@ class _WithFusedLoss:
         num_items_in_batch: Tensor | int | None = None,
         ignore_index: int = -100,
         shift_labels: Tensor | None = None,
-        **unused: Any,
+        **kwargs: Any,
     ) -> Tensor:
         if shift_labels is None:
             shift_labels = torch.full_like(labels, ignore_index)
@@ -119,14 +114,13 @@ class CausalLoss(Replacement):
 
     def obstacle(self, module: Any, stock: Forward) -> str | None:
         loss = getattr(sys.modules.get(_LOSS_MODULE), "ForCausalLMLoss", None)
-        if loss is None or list(inspect.signature(loss).parameters) != _LOSS_ARGUMENTS:
-            return UNFAMILIAR
-        if not _passes_logits_straight_on(stock):
+        expected = _parameter_names(_WithFusedLoss.loss_function)[1:]
+        if loss is None or _parameter_names(loss) != expected or not _passes_logits_straight_on(stock):
             return UNFAMILIAR
         return _why_head_is_called(module) if _has_stock_loss(module) else "it has its own loss_function"
 
     def fused(self, stock: Forward) -> Forward:
-        position = list(inspect.signature(stock).parameters).index("labels") - 1
+        position = _parameter_names(stock).index("labels") - 1
 
         def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             labels = args[position] if len(args) > position else kwargs.get("labels")

@@ -1,7 +1,6 @@
 """What one backend can do here. It asks the code that a build runs, in a worker, and opens no device."""
 
 import contextlib
-import json
 import re
 from functools import cached_property
 from typing import Any
@@ -155,13 +154,9 @@ class Survey:
 
     @cached_property
     def _cached_targets(self) -> set[str]:
-        targets = set()
-        for folder in cache.entry_folders():  # cache.read would digest every library
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-                manifest = json.loads((folder / cache.MANIFEST).read_bytes())
-                if manifest["backend"] == self._name and not manifest["target"].endswith("emulated"):
-                    targets.add(manifest["target"])
-        return targets - {""}
+        manifests = map(cache.unchecked_manifest, cache.stored())  # cache.read would digest every library
+        targets = [manifest.get("target") for manifest in manifests if manifest.get("backend") == self._name]
+        return {target for target in targets if target and isinstance(target, str) and not target.endswith("emulated")}
 
     def _kernel_for_an_unopened_device(self, builder: OpBuilder) -> Finding:
         """Its target is not known, so a library that is there may or may not serve it."""

@@ -56,13 +56,11 @@ def _read(folder: Path) -> Part | None:
 
 
 def find(key: str, places: Places) -> Part | None:
-    for root in folders.readable_roots():
-        for folder in sorted(folders.children(root / cache.PARTS / key), key=cache.last_used, reverse=True):
-            is_trusted = all(folders.may_read(root, cache.PARTS, key, folder.name, each) for each in (_FILE, _NOTE))
-            if is_trusted and (part := _read(folder)) and places.is_current(part.headers):
-                with contextlib.suppress(OSError):
-                    os.utime(folder)
-                return part
+    for root, folder in cache.candidates(cache.PARTS, key):
+        is_trusted = all(folders.may_read(root, cache.PARTS, key, folder.name, name) for name in (_FILE, _NOTE))
+        if is_trusted and (part := _read(folder)) and places.is_current(part.headers):
+            cache.mark_used(folder)
+            return part
     return None
 
 
@@ -77,6 +75,6 @@ def keep(key: str, file: Path, headers: Record) -> None:
             folders.discard(place)
         folder.rename(place)
         if _is_large(place / _FILE):
-            large = [each for each in cache.part_folders() if _is_large(each / _FILE)]
+            large = [each for each in cache.stored(cache.PARTS) if _is_large(each / _FILE)]
             for old in sorted(large, key=cache.last_used, reverse=True)[_MOST_LARGE:]:
                 folders.discard(old)

@@ -25,7 +25,6 @@ _VERSION = re.compile(r"([A-Z]+)_(\d+(?:\.\d+)*)")
 _ON_EVERY_SYSTEM = re.compile(r"(lib(c|m|dl|rt|pthread|util|resolv|gcc_s|stdc\+\+)|ld-linux-[\w-]+)\.so\.\d+")
 _MANYLINUX = re.compile(r"manylinux(?:_2_)?(\d+)_")
 _BY_YEAR = {"1": 5, "2010": 12, "2014": 17}  # the older tags' glibc
-# gcc and clang let -march replace an earlier -march, but not a flag for one extension.
 
 
 class Platform(NamedTuple):
