@@ -6,16 +6,15 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import opkiln
-from opkiln import _bench, _registry, _selftest
-from opkiln._bench import adamw
-from opkiln._bench.capture import check_capture
+from opkiln import _bench, _registry, _selftest, _settings, optim
+from opkiln._bench import Row, Workload, directions, tensors
 from opkiln._bench.cases import Case, cases
 from opkiln._bench.devices import Device
 from opkiln._cli.options import two_lengths
@@ -31,6 +30,8 @@ LISTS = {
 }
 NOT_TIMED = ("linear_cross_entropy",)  # its time is that of the vendor's matrix products
 LARGE_BYTES, GOAL = 256 << 20, 0.85
+ADAMW_PASSES = 7  # the gradient is read, and the parameter and both moments are read and written
+MOST_COMPILED = 200  # torch.compile unrolls the list, and takes minutes over a longer one
 SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
 
 
@@ -53,6 +54,65 @@ def all_cases(op: Any, rows: int, width: int, dtype: torch.dtype, device: str) -
     return [Case(name, list(_quantize(x)), {"dtype": dtype}, _dequantize, constants=3)]
 
 
+def _step(kind: Callable[..., Any], lengths: Sequence[int], dtype: torch.dtype, device: str, **form: bool) -> Any:
+    torch.manual_seed(0)
+    params = [torch.randn(length, device=device).to(dtype).requires_grad_() for length in lengths]
+    for param in params:
+        param.grad = torch.randn_like(param)
+    return kind(params, lr=1e-3, weight_decay=0.01, **form).step
+
+
+def measure_adamw(
+    lists: Mapping[str, Sequence[int]], dtypes: Sequence[str], with_compile: bool, device: Device
+) -> list[Row]:
+    """One step over each list, beside torch's forms of it.
+
+    State has the parameters' dtype everywhere, so that every rival moves the same bytes.
+    """
+    rows = []
+    with device.kernels_of("adam_step"):
+        for label, lengths in lists.items():
+            _settings.announce(f"timing AdamW at {label}")
+            for name in dtypes:
+                data = (lengths, getattr(torch, name), device.name)
+                traffic = ADAMW_PASSES * sum(lengths) * data[1].itemsize
+                rivals = {
+                    "opkiln": _step(optim.AdamW, *data),
+                    "eager": _step(torch.optim.AdamW, *data, foreach=True),
+                    "fused": _step(torch.optim.AdamW, *data, fused=True),
+                    "copy": device.copy_of(traffic),
+                }
+                if with_compile and len(lengths) <= MOST_COMPILED:
+                    torch.compiler.reset()
+                    rivals["compiled"] = torch.compile(_step(torch.optim.AdamW, *data))
+                # An optimizer counts its steps on the host, which a graph would leave out.
+                rows.append(Row("AdamW", label, name, "step", device.race(rivals, recordable=False), traffic))
+    return rows
+
+
+def check_capture(op: Any, case: Case, device: Device) -> None:
+    """A replay on new data must give the bits that a call gives. A kernel on the wrong stream is not replayed."""
+    with device.kernels_of(op):
+        for backward in directions(op, case):
+            work = Workload(op, case, backward)
+            inputs, run = [each.detach() for each in tensors(work.args)], work.of(op)
+            new_data = [each * 0.75 if each.is_floating_point() else each.clone() for each in inputs]
+            replay, recorded = device.recorded(run)
+
+            torch._foreach_copy_(inputs, new_data)
+            replay()
+            replayed = [each.clone() for each in tensors(recorded) + inputs]
+            torch._foreach_copy_(inputs, new_data)
+            called = tensors(run()) + inputs
+            try:
+                torch.testing.assert_close(replayed, called, rtol=0, atol=0, equal_nan=True)
+            except AssertionError as error:
+                direction = "backward" if backward else "forward"
+                raise opkiln.CheckError(
+                    f"{case.name}, {direction}: a graph's replay differs from a call. {error}"
+                ) from None
+
+
 def sanitize(device: Device, names: Sequence[str]) -> bool:
     homes = [f"{os.environ.get('CUDA_HOME') or '/usr/local/cuda'}/bin", os.environ.get("PATH", "")]
     sanitizer = shutil.which("compute-sanitizer", path=os.pathsep.join(homes))
@@ -70,7 +130,7 @@ def sanitize(device: Device, names: Sequence[str]) -> bool:
     return not failed
 
 
-def verdict(rows: Sequence[_bench.Row]) -> str:
+def verdict(rows: Sequence[Row]) -> str:
     large = {row[:4]: row.of_copy for row in rows if row.traffic >= LARGE_BYTES}
     compiled = {row[:4]: row.seconds["compiled"] / row.seconds["opkiln"] for row in rows if "compiled" in row.seconds}
     lines = []
@@ -108,7 +168,7 @@ def run(options: argparse.Namespace) -> bool:
     if "adam_step" in names:
         device.graphs = False
         lists = {f"{count} x {length}": [length] * count for count, length in options.list or ()}
-        steps = adamw.measure(lists or LISTS, dtypes, with_compile, device)
+        steps = measure_adamw(lists or LISTS, dtypes, with_compile, device)
         print(_bench.table(steps, device), end="\n\n")
         rows += steps
     print(verdict(rows))

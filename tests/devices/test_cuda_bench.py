@@ -11,7 +11,6 @@ import torch
 
 import opkiln
 from opkiln import _bench, _registry
-from opkiln._bench.capture import check_capture
 from opkiln._bench.cases import cases
 from opkiln._bench.devices import Device
 from opkiln._cli import main
@@ -79,12 +78,12 @@ def test_events_give_each_rivals_time_for_one_call():
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "adam_step"])
-def test_the_capture_check_catches_a_kernel_that_is_not_replayed(name):
+def test_the_capture_check_catches_a_kernel_that_is_not_replayed(benchmark, name):
     op, device = _registry.catalogue_op(name), pretend_gpu()
     with pytest.raises(opkiln.CheckError, match=f"{name}, forward: a graph's replay differs from a call"):
-        check_capture(op, cases(op, 4, 32, torch.bfloat16)[0], device)
+        benchmark.check_capture(op, cases(op, 4, 32, torch.bfloat16)[0], device)
     device.recorded = recorded_faithfully
-    check_capture(op, cases(op, 4, 32, torch.bfloat16)[0], device)
+    benchmark.check_capture(op, cases(op, 4, 32, torch.bfloat16)[0], device)
 
 
 def test_a_fallback_is_never_timed(allow_fallback):
