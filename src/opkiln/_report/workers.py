@@ -107,7 +107,7 @@ class _Worker:
         """Ends it, with any compiler that it left running. Gives its exit status."""
         pid, self.pid = self.pid, 0
         os.close(self._reading)
-        for kill in (os.killpg, os.kill)[not self._leads_group :]:
+        for kill in (os.killpg, os.kill) if self._leads_group else (os.kill,):
             with contextlib.suppress(OSError):
                 kill(pid, signal.SIGKILL)
         try:
