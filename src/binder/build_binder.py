@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -36,7 +37,17 @@ def wanted_machine() -> str:
     machine = _settings.setting("OPKILN_BUILD_MACHINE") or HOST
     if machine not in (HOST, *_MACHINES):
         raise SystemExit(f"opkiln: error: OPKILN_BUILD_MACHINE={machine!r} is not {' or '.join(_MACHINES)}. Mend it.")
-    return machine
+    return HOST if machine == HOST or _is_installed_here() else machine
+
+
+def _is_installed_here() -> bool:
+    """Whether `pip install` started this build, as it does for a build requirement of a package that is cross-built.
+
+    Such an opkiln inherits OPKILN_BUILD_MACHINE, but must run here, and no build hook is told what its wheel is for.
+    """
+    words = Path(f"/proc/{os.getppid()}/cmdline").read_bytes().split(b"\0")
+    action = next((word for word in words if word in (b"install", b"wheel", b"build")), None)
+    return action == b"install" and not any(word.startswith(b"--platform") for word in words)
 
 
 def file_name(machine: str) -> str:
@@ -51,8 +62,12 @@ def _files(*patterns: str) -> list[Path]:
 def _failure(command: list[str], folder: str) -> str:
     """What a command says as it fails. Empty if it works."""
     caches = {f"ZIG_{scope}_CACHE_DIR": folder for scope in ("GLOBAL", "LOCAL")}  # there may be no home folder
+    if not (program := shutil.which(command[0])):
+        return "was not found"
     try:
-        done = subprocess.run(command, cwd=folder, env=os.environ | caches, capture_output=True)
+        done = subprocess.run(
+            [Path(program).absolute(), *command[1:]], cwd=folder, env=os.environ | caches, capture_output=True
+        )
     except OSError as error:
         return f"cannot be started ({error.strerror})"
     return f"fails:\n{done.stderr.decode(errors='replace').strip()}" if done.returncode else ""
@@ -100,18 +115,19 @@ def _compiler(machine: str) -> list[str]:
 
 def build(machine: str, folder: Path) -> Path:
     """The new library takes its place by a rename, as running processes may have the old one mapped."""
-    started, library = time.time(), folder.absolute() / file_name(machine)
+    started, library = time.time(), folder / file_name(machine)
     compiler = [*_compiler(machine), *_FLAGS]
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=library.parent, prefix=".binder-") as scratch:
+    with tempfile.TemporaryDirectory() as scratch:
         for name, text in pthreads.FILES.items():
             Path(scratch, name).write_text(text)
         threads = pthreads.stand_in(compiler)
         link = [*compiler, *map(str, _files(*_SOURCES)), threads.output, "-o", library.name, "-pthread"]
         if failure := _failure(list(threads.command), scratch) or _failure(link, scratch):
             raise SystemExit(f"opkiln: error: compiling the binder with {compiler[0]} {failure}")
-        os.utime(Path(scratch, library.name), (started, started))  # a source that changed meanwhile stays newer
-        return Path(scratch, library.name).replace(library)
+        new = Path(shutil.copy(Path(scratch, library.name), folder / f"_binder.{os.getpid()}.so"))
+    os.utime(new, (started, started))  # a source that changed meanwhile stays newer
+    return new.replace(library)
 
 
 if __name__ == "__main__":
