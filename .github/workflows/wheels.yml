@@ -14,7 +14,7 @@ jobs:
   wheels:
     strategy:
       fail-fast: false
-      matrix:
+      matrix: # opkiln's own wheel is for one architecture too
         runner: [ubuntu-24.04, ubuntu-24.04-arm]
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 30

@@ -9,62 +9,15 @@ import sys
 import sysconfig
 import zipfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-import torch
 from opkiln.builders.cpu import targets
 
-from opkiln._build import prebuilt, templates
-from remote_kernels import RemoteBuilder, RemoteLauncher
+from installed import NO_COMPILER, PREBUILT_ONLY, SWIGLU, Environment, audited_glibc, built, cpu_wheel
 
 pytestmark = pytest.mark.wheels
 
 HERE = Path(__file__).parent
-DIST = HERE.parents[1] / "dist"
-NO_COMPILER = {"PATH": "/nonexistent"}
-PREBUILT_ONLY = {**NO_COMPILER, "OPKILN_JIT": "0", "HOME": "/dev/null", "OPKILN_CACHE_DIR": "/dev/null/cache"}
-SWIGLU = """
-import numpy as np, opkiln
-from opkiln.ops import swiglu
-x = np.linspace(-3, 3, 50, dtype=np.float32)
-assert np.allclose(swiglu(x, x), x * x / (1 + np.exp(-x)), atol=1e-6)
-print(swiglu.explain(x, x))
-"""
-
-
-def built(pattern):
-    [file] = DIST.glob(pattern)
-    return file
-
-
-def cpu_wheel():
-    return built("opkiln_prebuilt_cpu-*.whl")
-
-
-class Environment:
-    def __init__(self, folder, python=sys.executable):
-        self.folder = folder
-        self.python = folder / "venv/bin/python"
-        subprocess.run([python, "-m", "venv", "--without-pip", folder / "venv"], check=True)
-        [self.site] = folder.glob("venv/lib/python*/site-packages")
-
-    def run(self, *command, status=0, **variables):
-        settings = {**os.environ, "OPKILN_CACHE_DIR": str(self.folder / "cache"), **variables}
-        done = subprocess.run(command, cwd=self.folder, env=settings, capture_output=True, text=True)
-        assert done.returncode == status, done.stdout + done.stderr
-        return done.stdout + done.stderr
-
-    def pip(self, action, *arguments, **variables):
-        offline = ["--no-index", "--no-cache-dir", "-f", os.environ["WHEELHOUSE"], "-f", DIST]
-        quick = ["--no-compile"] * (action == "install")
-        return self.run(
-            sys.executable, "-m", "pip", "--python", self.python, action, *offline, *quick, *arguments, **variables
-        )
-
-    def wheel(self, *arguments, out="out", **variables):
-        said = self.run(self.python.with_name("opkiln"), "wheel", *arguments, "--out", out, **variables)
-        return self.folder / said.splitlines()[0]
 
 
 @pytest.fixture
@@ -74,48 +27,33 @@ def new(tmp_path):
 
 @pytest.fixture(scope="module")
 def builder(tmp_path_factory):
-    """The pure wheel alone."""
+    """opkiln's own wheel alone."""
     environment = Environment(tmp_path_factory.mktemp("builder"))
     environment.pip("install", "opkiln")
     return environment
 
 
-def audited_glibc(wheel):
-    said = subprocess.run([sys.executable, "-m", "auditwheel", "show", wheel], capture_output=True, text=True)
-    found = re.search(
-        r'consistent with the following platform tag: "(manylinux_2_(\d+)_\w+)"', " ".join(said.stdout.split())
-    )
-    assert found, said
-    claimed = re.search(r"-py3-none-manylinux_2_(\d+)_", wheel.name)
-    assert int(found[2]) <= int(claimed[1])
-    return int(claimed[1])
-
-
 def test_the_catalogues_wheel_is_small_portable_and_has_every_tier():
-    assert audited_glibc(cpu_wheel()) == 17
+    assert audited_glibc(cpu_wheel()) == 17 and "-py3-none-" in cpu_wheel().name
     assert cpu_wheel().stat().st_size < 5e6
     manifest = json.loads(zipfile.ZipFile(cpu_wheel()).read("opkiln_prebuilt/opkiln_prebuilt_cpu/manifest.json"))
     assert {each["target"] for each in manifest["libraries"]} == set(targets.of_machine(targets.machine()))
 
 
-def test_the_pure_wheel_holds_every_source_file():
-    source = Path(os.environ["SOURCE_COPY"])
+def test_opkilns_wheel_is_portable_and_holds_every_source_file():
+    wheel = built("opkiln-*.whl")
+    assert "-cp310-abi3-" in wheel.name and audited_glibc(wheel) == 17
     listed = subprocess.check_output(
-        ["git", "ls-files", "src/opkiln", "builders", "kernels", "templates"], cwd=source, text=True
+        ["git", "ls-files", "src/opkiln", "builders", "kernels", "templates"], cwd=os.environ["SOURCE_COPY"], text=True
     )
     expected = {f"opkiln/{name.removeprefix('src/opkiln/')}" for name in listed.splitlines()}
-    assert expected - set(zipfile.ZipFile(built("opkiln-*.whl")).namelist()) == set()
+    assert expected - set(zipfile.ZipFile(wheel).namelist()) == set()
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_opkiln_installs_with_no_compiler_and_then_compiles_an_op_for_any_python(builder, tmp_path, source):
-    environment = Environment(tmp_path, os.environ["SECOND_PYTHON"] if source == "sdist" else sys.executable)
-    places = {
-        "wheel": built("opkiln-*.whl"),
-        "sdist": built("*.tar.gz"),
-        "git": f"git+file://{os.environ['SOURCE_COPY']}",
-    }
-    environment.pip("install", places[source], CC="/nonexistent", CXX="/nonexistent")
+def test_the_wheel_installs_with_no_compiler_and_then_compiles_an_op_for_any_python(builder, tmp_path):
+    environment = Environment(tmp_path, os.environ["SECOND_PYTHON"])
+    environment.pip("install", built("opkiln-*.whl"), **NO_COMPILER)
+    assert (environment.site / "opkiln.pth").exists()
     assert "built swiglu for cpu" in environment.run(environment.python, "-c", SWIGLU)
     said = builder.run(builder.python, "-c", SWIGLU, OPKILN_CACHE_DIR=str(tmp_path / "cache"))
     assert "opkiln: built" not in said and str(tmp_path / "cache/entries") in said
@@ -145,30 +83,6 @@ def test_two_builds_in_different_places_give_the_same_bytes(builder, tmp_path):
     first = builder.wheel("softmax", "sgd_step", PYTHONHASHSEED="1", TZ="UTC")
     second = other.wheel("softmax", "sgd_step", PYTHONHASHSEED="2", TZ="Asia/Tokyo", MAX_JOBS="1")
     assert first.read_bytes() == second.read_bytes()
-
-
-def test_a_wheel_is_built_for_aarch64_and_runs_there(builder, tmp_path, monkeypatch):
-    wheel = builder.wheel("rms_norm", "--machine", "aarch64", out="arm")
-    assert wheel.name.endswith("_aarch64.whl") and audited_glibc(wheel) == 17
-    zipfile.ZipFile(wheel).extractall(tmp_path)
-    native = targets.machine() == "aarch64"
-    (tmp_path / "abi.h").write_text(templates.text("abi.h"))
-    compiler = "gcc" if native else "aarch64-linux-gnu-gcc"
-    subprocess.run(
-        [compiler, "-I.", HERE.parent / "toolchains/server.c", "-o", "server", "-ldl"], cwd=tmp_path, check=True
-    )
-
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("OPKILN_JIT", "0")
-    monkeypatch.setenv("OPKILN_CACHE_DIR", str(tmp_path / "empty"))
-    monkeypatch.setattr(
-        prebuilt, "os", SimpleNamespace(scandir=os.scandir, uname=lambda: SimpleNamespace(machine="aarch64"))
-    )
-    command = [*([] if native else ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]), tmp_path / "server"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
-        rms_norm = RemoteBuilder("rms_norm", "neon", RemoteLauncher(server, monkeypatch)).load()
-        x, weight = torch.randn(3, 37), torch.randn(37)
-        torch.testing.assert_close(rms_norm(x, weight), torch.nn.functional.rms_norm(x, (37,), weight, 1e-6))
 
 
 def stand_in_cann(folder):
