@@ -16,10 +16,10 @@ import opkiln
 from opkiln import _registry, _selftest
 from opkiln import lang as kl
 from opkiln._adapters import adapter_for
-from opkiln._adapters.numpy import NumPyOps
 from opkiln._check import float_error
 from opkiln._cli import main
 from opkiln._graph.evaluate import Evaluator
+from opkiln._graph.numpy_ops import NumPyOps
 from opkiln._runtime.arguments import Arguments
 from opkiln._runtime.dispatch import Dispatcher
 from opkiln._selftest.cases import ALL, SMALL, suits, variants_of

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from opkiln._errors import ArgumentError, OpNotImplementedError
 
 if TYPE_CHECKING:
-    from opkiln._graph.evaluate import PlainOps
+    from opkiln._graph.plain_ops import PlainOps
     from opkiln._op import Op
     from opkiln._runtime.recording import Recording
     from opkiln._runtime.staging import Shim, Stage

@@ -1,87 +1,17 @@
 """Runs a graph as a framework's plain ops: the float64 reference, and the fallback."""
 
-import operator
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from opkiln._dtypes import DEFAULTS, INTEGER_RANGES, KINDS
 from opkiln._errors import DataError
 from opkiln._graph.nodes import HOST, REDUCTIONS, ROW, Node, ancestors
+from opkiln._graph.numpy_ops import NumPyOps
+from opkiln._graph.plain_ops import OPERATORS, PlainOps
 from opkiln._graph.program import Form, Program, resolve_dtype
 from opkiln._graph.shapes import Shapes, Sizes
-
-_OPERATORS: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "quotient": operator.floordiv,
-    "pow": operator.pow,
-    "neg": operator.neg,
-    "abs": operator.abs,
-    "lt": operator.lt,
-    "le": operator.le,
-    "eq": operator.eq,
-    "ne": operator.ne,
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-    "not": operator.invert,
-    "shift_left": operator.lshift,
-    "shift_right": operator.rshift,
-}
-
-
-class PlainOps(ABC):
-    """What the evaluator needs from a framework, on one device, beyond Python's operators."""
-
-    @abstractmethod
-    def scalar(self, value: float, dtype: str) -> Any: ...
-
-    @abstractmethod
-    def arange(self, count: int) -> Any: ...
-
-    @abstractmethod
-    def astype(self, value: Any, dtype: str) -> Any: ...
-
-    @abstractmethod
-    def apply(self, op: str, *values: Any) -> Any:
-        """An elementwise function of the language, `where` or `stop_gradient`."""
-
-    def operate(self, op: str, *values: Any) -> Any:
-        """An operator of the language, such as "add" or "shift_left"."""
-        return _OPERATORS[op](*values)
-
-    @abstractmethod
-    def reduce(self, op: str, value: Any, axes: Sizes, identity: float) -> Any:
-        """Reduce over at least one axis, keeping the axes."""
-
-    @abstractmethod
-    def broadcast(self, value: Any, sizes: Sizes) -> Any: ...
-
-    @abstractmethod
-    def concatenate(self, values: Sequence[Any]) -> Any:
-        """Along the last axis."""
-
-    @abstractmethod
-    def fresh(self, value: Any, dtype: str) -> Any:
-        """A new contiguous copy."""
-
-    @abstractmethod
-    def is_visibly_false(self, condition: Any) -> bool:
-        """Whether any element is false, if that can be known without waiting for a device."""
-
-    def assign(self, tensor: Any, value: Any) -> None:
-        tensor[...] = value
-
-    def rows(self, x: Any, chunk: slice) -> Any:
-        """For linear_cross_entropy."""
-        return x[chunk]
-
-    def linear(self, x: Any, weight: Any, bias: Any) -> Any:
-        """For linear_cross_entropy. `bias` may be None."""
-        return x @ weight.T if bias is None else x @ weight.T + bias
 
 
 class Evaluator:
@@ -102,10 +32,6 @@ class Evaluator:
         self._types = {**DEFAULTS, "float": arithmetic}
 
     def run(self, roots: Sequence[Node], tensors: Mapping[int, Any], scalars: Sequence[float]) -> dict[Node, Any]:
-        import numpy as np
-
-        from opkiln._adapters.numpy import NumPyOps
-
         # A scalar that the framework is tracing has no value yet, so then nothing is computed on the host.
         is_traced = not all(isinstance(scalar, int | float) for scalar in scalars)
         host = self if is_traced else Evaluator(self._program, self._shapes, self._dtypes, NumPyOps(), "float64")
@@ -168,7 +94,7 @@ class Evaluator:
 
     def _compute(self, node: Node, inputs: list[Any], scalars: Sequence[float]) -> Any:
         ops, shapes, dtype = self._ops, self._shapes, self._types[node.kind]
-        if node.op in _OPERATORS:
+        if node.op in OPERATORS:
             return ops.operate(node.op, *inputs)
         if node.op in REDUCTIONS:
             return self._reduce(node, inputs[0])

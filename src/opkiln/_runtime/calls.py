@@ -61,8 +61,8 @@ class PlainCall(Call):
     """With `reference`, it computes in float64, returns floats unrounded, and assigns nothing."""
 
     def __init__(self, arguments: Arguments, reference: bool = False) -> None:
-        from opkiln._adapters.numpy import NumPyOps
         from opkiln._graph.evaluate import Evaluator
+        from opkiln._graph.numpy_ops import NumPyOps
 
         super().__init__(arguments)
         self._reference = reference

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opkiln._adapters.numpy import NumPyOps
 from opkiln._errors import DataError
 from opkiln._graph.evaluate import Evaluator
 from opkiln._graph.nodes import COMPARISONS, HOST, Node, ancestors
+from opkiln._graph.numpy_ops import NumPyOps
 from opkiln._graph.program import Form, Program
 from opkiln._graph.shapes import Shapes
 

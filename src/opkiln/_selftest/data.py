@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opkiln._adapters.numpy import NumPyOps
 from opkiln._dtypes import INTEGER_RANGES
 from opkiln._errors import DataError
+from opkiln._graph.numpy_ops import NumPyOps
 from opkiln._graph.program import Input
 from opkiln._graph.shapes import Shapes, Sizes
 from opkiln._language.definition import Definition, Variant

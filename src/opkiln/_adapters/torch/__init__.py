@@ -14,7 +14,7 @@ from opkiln._adapters import Adapter, TensorInfo
 from opkiln._adapters.torch import autograd, scan
 from opkiln._adapters.torch.plain import TorchOps
 from opkiln._errors import ArgumentError
-from opkiln._graph.evaluate import PlainOps
+from opkiln._graph.plain_ops import PlainOps
 from opkiln._op import Op
 from opkiln._runtime.layout import dense_strides
 from opkiln._runtime.recording import Recording

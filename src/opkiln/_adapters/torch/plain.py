@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opkiln._graph.evaluate import PlainOps
+from opkiln._graph.plain_ops import PlainOps
 
 
 class TorchOps(PlainOps):

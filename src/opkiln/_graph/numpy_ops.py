@@ -1,0 +1,65 @@
+"""The evaluator's operations, as NumPy's."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opkiln._graph.plain_ops import PlainOps
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "erf": lambda x: np.vectorize(math.erf, otypes=[x.dtype])(x),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sign": lambda x: (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype),
+    "round": np.rint,
+    "stop_gradient": np.asarray,
+}
+_REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "amax": np.maximum, "amin": np.minimum}
+
+
+def _round_to_bfloat16(value: Any) -> Any:
+    """NumPy itself has no such type, and an op may cast to it whatever its arguments are."""
+    single = np.asarray(value, np.float32)
+    bits = single.view(np.uint32).astype(np.uint64)
+    rounded = np.asarray((bits + 0x7FFF + (bits // 0x10000 % 2)) // 0x10000 * 0x10000).astype(np.uint32)
+    return np.where(np.isnan(single), single, rounded.view(np.float32))
+
+
+def numpy_dtype(name: str) -> Any:
+    if name != "bfloat16":
+        return np.dtype(name)
+    from ml_dtypes import bfloat16
+
+    return np.dtype(bfloat16)
+
+
+class NumPyOps(PlainOps):
+    def scalar(self, value: float, dtype: str) -> Any:
+        return np.array(value, dtype)
+
+    def arange(self, count: int) -> Any:
+        return np.arange(count, dtype=np.int64)
+
+    def astype(self, value: Any, dtype: str) -> Any:
+        return _round_to_bfloat16(value) if dtype == "bfloat16" else np.asarray(value).astype(dtype, copy=False)
+
+    def apply(self, op: str, *values: Any) -> Any:
+        return (_FUNCTIONS.get(op) or getattr(np, op))(*values)
+
+    def reduce(self, op: str, value: Any, axes: tuple[int, ...], identity: float) -> Any:
+        return _REDUCERS[op].reduce(value, axes, keepdims=True, initial=identity)
+
+    def broadcast(self, value: Any, sizes: tuple[int, ...]) -> Any:
+        return np.broadcast_to(value, sizes)
+
+    def concatenate(self, values: Sequence[Any]) -> Any:
+        return np.concatenate(values, -1)
+
+    def fresh(self, value: Any, dtype: str) -> Any:
+        with np.errstate(all="ignore"):
+            return np.array(value, numpy_dtype(dtype), order="C")
+
+    def is_visibly_false(self, condition: Any) -> bool:
+        return not np.all(condition)

@@ -1,0 +1,80 @@
+"""What the evaluator asks of a framework."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opkiln._graph.shapes import Sizes
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "quotient": operator.floordiv,
+    "pow": operator.pow,
+    "neg": operator.neg,
+    "abs": operator.abs,
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+    "shift_left": operator.lshift,
+    "shift_right": operator.rshift,
+}
+
+
+class PlainOps(ABC):
+    """What the evaluator needs from a framework, on one device, beyond Python's operators."""
+
+    @abstractmethod
+    def scalar(self, value: float, dtype: str) -> Any: ...
+
+    @abstractmethod
+    def arange(self, count: int) -> Any: ...
+
+    @abstractmethod
+    def astype(self, value: Any, dtype: str) -> Any: ...
+
+    @abstractmethod
+    def apply(self, op: str, *values: Any) -> Any:
+        """An elementwise function of the language, `where` or `stop_gradient`."""
+
+    def operate(self, op: str, *values: Any) -> Any:
+        """An operator of the language, such as "add" or "shift_left"."""
+        return OPERATORS[op](*values)
+
+    @abstractmethod
+    def reduce(self, op: str, value: Any, axes: Sizes, identity: float) -> Any:
+        """Reduce over at least one axis, keeping the axes."""
+
+    @abstractmethod
+    def broadcast(self, value: Any, sizes: Sizes) -> Any: ...
+
+    @abstractmethod
+    def concatenate(self, values: Sequence[Any]) -> Any:
+        """Along the last axis."""
+
+    @abstractmethod
+    def fresh(self, value: Any, dtype: str) -> Any:
+        """A new contiguous copy."""
+
+    @abstractmethod
+    def is_visibly_false(self, condition: Any) -> bool:
+        """Whether any element is false, if that can be known without waiting for a device."""
+
+    def assign(self, tensor: Any, value: Any) -> None:
+        tensor[...] = value
+
+    def rows(self, x: Any, chunk: slice) -> Any:
+        """For linear_cross_entropy."""
+        return x[chunk]
+
+    def linear(self, x: Any, weight: Any, bias: Any) -> Any:
+        """For linear_cross_entropy. `bias` may be None."""
+        return x @ weight.T if bias is None else x @ weight.T + bias
