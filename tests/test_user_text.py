@@ -1,4 +1,4 @@
-"""An op's own words stay words: they reach generated source only inside comments and string literals."""
+"""An op's own words stay words: they reach generated source only in comments, strings and kernels' names."""
 
 import inspect
 import keyword
@@ -51,6 +51,12 @@ def code(op, backend):
             assert re.fullmatch(r"[ -~\n]*", text)
             assert not re.search(r"\?\?|\\\n", text)
             text = _STRING_OR_COMMENT.sub("", text)
+            if backend != "cpu":
+                label = re.search(r"okl_sum_kernel_(.*)", text)[1]
+                assert re.fullmatch(r"(?=.{1,48}$)[A-Za-z0-9]+(_[A-Za-z0-9]+)*", label)
+                text = re.sub(
+                    rf"(?<=okl_sum_kernel)_{label}$|_{label}(?=_(vector|general|kernel)0)", "", text, flags=re.M
+                )
         files[name] = text
     return files
 
@@ -74,6 +80,15 @@ def test_no_text_alters_the_code_or_a_file_name(backend):
         assert code(make_op(text, names), backend) == plain
 
     check()
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_every_device_kernel_has_the_ops_name_made_safe(backend):
+    files = opkiln.get_builder(make_op("<my norm> v2.0!", "abcd"), backend).render()
+    source = "".join(text for name, text in files.items() if name.startswith("kernels"))
+    started = re.findall(r"(?:okl_start_kind<|OKL_START\(|#define OKL_SUM_KERNEL )(\w+)", source)
+    assert len(started) >= 3  # forward, backward, and the sum of the weight's gradient
+    assert [name for name in started if "_my_norm_v2_0" not in name] == []
 
 
 def test_the_worst_names_build_and_run():

@@ -3,17 +3,12 @@
 from typing import NamedTuple
 
 from opkiln._dtypes import INTEGER_RANGES, KERNEL_FLOATS, SIZES
-from opkiln._graph.nodes import COMPARISONS, ELEMENT, HOST, UNIFORM
-from opkiln._lowering.c_text import HOST_TYPES, INFIX, host_expression, literal, word_member
+from opkiln._graph.nodes import ELEMENT, HOST, UNIFORM
+from opkiln._graph.primitives import PRIMITIVES, REDUCERS
+from opkiln._lowering.c_text import HOST_TYPES, host_expression, literal, word_member
 from opkiln._lowering.instructions import Instruction
 from opkiln._lowering.schedule import Kernel, Loop, Operand, Routine, Store
 
-_IDENTITIES = {
-    "f32": {"sum": "0", "amax": "-OKL_INFINITY", "amin": "OKL_INFINITY"},
-    "i64": {"sum": "0", "amax": "INT64_MIN", "amin": "INT64_MAX"},
-}
-# How many instructions a function is, roughly.
-_COSTS = dict.fromkeys(("exp", "expm1", "sigmoid", "tanh"), 16) | dict.fromkeys(("log", "log1p", "erf"), 26)
 _COSTLY_LOOP = 100
 _PREFETCH_BYTES = 1024
 _QUIETING = frozenset({"add", "sub", "mul", "div", "fma"})  # a NaN from these has its top fraction bit set
@@ -28,7 +23,17 @@ class Vector(NamedTuple):
 
 
 def _cost(loop: Loop) -> int:
-    return sum(_COSTS.get(each.op, 1) for each in loop.body) + 3 * len(loop.stores)
+    return sum(value.cost for value in loop.body) + 3 * len(loop.stores)
+
+
+def reducer_definition(name: str) -> str:
+    """How two scalars, or two vectors of either type, are combined. kernel.h makes the rest from these."""
+    combine = REDUCERS[name].combine
+    lines = []
+    for suffix, function in (("", "okl_host_{}"), ("_f32", "okl_{}_f32"), ("_i64", "okl_{}_i64")):
+        text = f"({combine.c.format('(a)', '(b)')})" if combine.c else f"{function.format(combine.name)}(a, b)"
+        lines.append(f"#define okl_fold_{name}{suffix}(a, b) {text}\n")
+    return "".join(lines) + f"OKL_DEFINE_REDUCER({name})\n"
 
 
 class VectorC:
@@ -67,12 +72,10 @@ class VectorC:
         names = [self.name(source, vector) for source in instruction.inputs]
         if instruction.level == HOST:
             return host_expression(instruction, names, "block->")
-        if op in INFIX:
-            text = f"{names[0]} {INFIX[op]} {names[1]}"
-            too_wide = op in COMPARISONS and instruction.inputs[0].type == "i64"
+        if op != "where" and op in PRIMITIVES and (spelling := PRIMITIVES[op].c):  # C has no ?: for vectors
+            text = spelling.format(*names)
+            too_wide = PRIMITIVES[op].compares and instruction.inputs[0].type == "i64"
             return f"okl_convert({text}, bool)" if too_wide else text
-        if op in ("neg", "not"):
-            return f"{'-' if op == 'neg' else '~'}{names[0]}"
         if instruction.is_total:
             total = f"block->totals[{self._routine.totals[instruction]}].{word_member(instruction)}"
             return f"okl_splat_{type}({total})"
@@ -81,6 +84,9 @@ class VectorC:
                 return self._load(attribute[0], attribute[1], vector)
             case "column":
                 return f"okl_lane_numbers + (int32_t)(first_column + {vector.column})"
+            case "copy_number":
+                operands = ", ".join(map(str, attribute))
+                return f"okl_splat_i64(okl_copy_number(block, row, (const int32_t[]){{{operands}, -1}}))"
             case "convert" | "to_float":
                 return f"okl_convert({names[0]}, {type})"
             case "narrow":
@@ -161,7 +167,8 @@ class VectorC:
         return lines
 
     def identity(self, reduction: Instruction) -> str:
-        return _IDENTITIES[reduction.type][reduction.op]
+        start = REDUCERS[reduction.op].start(reduction.type == "f32")
+        return literal(int(start) if reduction.type == "i64" or start == 0 else repr(start))
 
     def wide_type(self, reduction: Instruction) -> str:
         return "double" if reduction.type == "f32" else "int64_t"
@@ -182,6 +189,10 @@ class VectorC:
         for other in others:
             value = f"{call}({value}, {other})"
         return f"{lanes} = {call}({value}, {lanes});"
+
+    def total_entry(self, total: Instruction) -> str:
+        member = word_member(total)
+        return f"{{okl_fold_{total.op}_{member}, {{.{member} = {self.identity(total)}}}, {total.stage - 1}}}"
 
     def operand_entry(self, operand: Operand) -> str:
         dtype = operand.buffer.dtype

@@ -1,11 +1,12 @@
 """Renders a library's C files."""
 
 from opkiln._build import templates
+from opkiln._graph.primitives import USUAL_NATIVES
 from opkiln._lowering import c_text
 from opkiln._lowering.library import LibrarySource
 from opkiln._lowering.sharing import by_lines, shared_evenly
 
-from .dialect import VectorC
+from .dialect import VectorC, reducer_definition
 
 
 def units(source: LibrarySource, count: int) -> dict[str, str]:
@@ -18,7 +19,9 @@ def units(source: LibrarySource, count: int) -> dict[str, str]:
             routine=export.routine,
             c=VectorC(export.routine),
         )
-        for export in source.routines
+        for export in source.legal(USUAL_NATIVES)
     ]
     shares = shared_evenly(by_lines(routines), count)
-    return {f"kernels{number}.c": f'#include "kernel.h"\n\n{share}' for number, share in enumerate(shares)}
+    reducers = sorted({reduction.op for export in source.routines for reduction in export.routine.reductions})
+    head = '#include "kernel.h"\n' + "".join(map(reducer_definition, reducers))
+    return {f"kernels{number}.c": f"{head}\n{share}" for number, share in enumerate(shares)}

@@ -1,110 +1,70 @@
 """The op language. Import it as `from opkiln import lang as kl`; docs/language.md is its manual."""
 
-from typing import TYPE_CHECKING, Annotated, TypeAlias
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from opkiln import _dtypes
 from opkiln._errors import TraceError, suggest
 from opkiln._graph import limits as _limits
+from opkiln._graph import primitives as _table
 from opkiln._graph.nodes import ELEMENT, ROW, UNIFORM, Node, Shape
 from opkiln._language import values as _values
-from opkiln._language.values import BoolTensor, InOut, IntPerRow, IntTensor, PerRow, Tensor, Value
+from opkiln._language.values import BoolTensor, Flag, InOut, IntPerRow, IntTensor, PerRow, Tensor, Value
 
 __all__ = [  # noqa: RUF022 (grouped by topic)
     "Tensor", "InOut", "IntTensor", "BoolTensor", "PerRow", "IntPerRow", "Flag", "Value",
     "float32", "float16", "bfloat16", "int8", "uint8", "int16", "int32", "int64",
-    "exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos", "sqrt", "rsqrt",
-    "abs", "sign", "floor", "round", "minimum", "maximum", "clamp", "where",
-    "cast", "stop_gradient", "require",
-    "sum", "mean", "amax", "amin",
+    "clamp", "where", "cast", "require", "mean",
     "columns", "width", "take", "per_row", "split", "concat", "unpair", "pair",
 ]  # fmt: skip
-
-Flag: TypeAlias = Annotated[bool, "opkiln.Flag"]
-"""A bool that is a run-time value: changing it never rebuilds. Use it in `where`."""
 
 float32, float16, bfloat16 = "float32", "float16", "bfloat16"
 int8, uint8, int16, int32, int64 = "int8", "uint8", "int16", "int32", "int64"
 
+if TYPE_CHECKING:  # type checkers cannot see what _publish makes
 
-def _floating(op: str, x: Value) -> Tensor:
-    return _values.arithmetic(op, x, at_least="float")
+    def _unary(x: Value) -> Tensor: ...
+    def _binary(a: Value, b: Value) -> Tensor: ...
+    def _reduction(x: Value, axis: int | None = -1) -> Tensor: ...
 
+    exp = expm1 = log = log1p = tanh = erf = sigmoid = sin = cos = sqrt = rsqrt = _unary
+    abs = sign = floor = round = stop_gradient = _unary
+    minimum = maximum = _binary
+    sum = amax = amin = _reduction
 
-def exp(x: Value) -> Tensor:
-    return _floating("exp", x)
-
-
-def expm1(x: Value) -> Tensor:
-    return _floating("expm1", x)
-
-
-def log(x: Value) -> Tensor:
-    return _floating("log", x)
+    def __getattr__(name: str) -> Callable[..., Tensor]: ...
 
 
-def log1p(x: Value) -> Tensor:
-    return _floating("log1p", x)
+def _publish(name: str) -> None:
+    """Make an entry of the table a function of this module."""
+
+    def unary(x: Value) -> Tensor:
+        return _values.apply(name, x)
+
+    def binary(a: Value, b: Value) -> Tensor:
+        return _values.apply(name, a, b)
+
+    def reduction(x: Value, axis: int | None = -1) -> Tensor:
+        if axis is not None and (not isinstance(axis, int) or axis != -1):
+            raise TraceError("a reduction takes axis=-1 (the last axis) or axis=None (the whole tensor)")
+        [node] = _values.promoted(x, at_least="int")
+        return Tensor(_values.current_graph().reduce(name, node, UNIFORM if axis is None else ROW))
+
+    function: Callable[..., Tensor]
+    if name in _table.REDUCERS:
+        function = reduction
+        axes = "It reduces the last axis and keeps it, or with `axis=None` the whole tensor to no axes."
+        function.__doc__ = f"{_table.REDUCERS[name].doc}\n\n{axes}"
+    else:
+        function = unary if len(_table.PRIMITIVES[name].vjp) == 1 else binary
+        function.__doc__ = _table.PRIMITIVES[name].doc
+    function.__name__ = function.__qualname__ = name
+    globals()[name] = function
+    __all__.append(name)
 
 
-def tanh(x: Value) -> Tensor:
-    return _floating("tanh", x)
-
-
-def erf(x: Value) -> Tensor:
-    return _floating("erf", x)
-
-
-def sigmoid(x: Value) -> Tensor:
-    return _floating("sigmoid", x)
-
-
-def sin(x: Value) -> Tensor:
-    return _floating("sin", x)
-
-
-def cos(x: Value) -> Tensor:
-    return _floating("cos", x)
-
-
-def sqrt(x: Value) -> Tensor:
-    return _floating("sqrt", x)
-
-
-def rsqrt(x: Value) -> Tensor:
-    return _floating("rsqrt", x)
-
-
-def abs(x: Value) -> Tensor:
-    return _values.arithmetic("abs", x)
-
-
-def sign(x: Value) -> Tensor:
-    """-1, 0 or 1. NaN gives 0, as in torch."""
-    return _values.arithmetic("sign", x)
-
-
-def _whole(op: str, x: Value) -> Tensor:
-    node = _values.node_of(x)
-    return _floating(op, x) if node.kind == "float" else Tensor(node)
-
-
-def floor(x: Value) -> Tensor:
-    return _whole("floor", x)
-
-
-def round(x: Value) -> Tensor:
-    """The nearest whole number; halves go to the even one."""
-    return _whole("round", x)
-
-
-def minimum(a: Value, b: Value) -> Tensor:
-    """The smaller value, or NaN if either is. A tie splits the gradient."""
-    return _values.arithmetic("minimum", a, b)
-
-
-def maximum(a: Value, b: Value) -> Tensor:
-    """The larger value, or NaN if either is. A tie splits the gradient."""
-    return _values.arithmetic("maximum", a, b)
+for _name in [*(name for name, entry in _table.PRIMITIVES.items() if entry.doc), *_table.REDUCERS]:
+    _publish(_name)
 
 
 def clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Tensor:
@@ -127,7 +87,7 @@ def _condition(value: Value, function: str) -> Node:
 def where(condition: Value, a: Value, b: Value) -> Tensor:
     """`a` where the condition holds, else `b`. The branch not taken adds exactly zero to a gradient."""
     graph = _values.current_graph()
-    return Tensor(graph.where(_condition(condition, "where"), *_values.promoted(a, b, at_least="bool")))
+    return Tensor(graph.apply("where", _condition(condition, "where"), *_values.promoted(a, b, at_least="bool")))
 
 
 def cast(x: Value, dtype: str | None = None, *, like: Tensor | None = None) -> Tensor:
@@ -147,13 +107,9 @@ def cast(x: Value, dtype: str | None = None, *, like: Tensor | None = None) -> T
     else:
         raise TraceError(f"kl.cast cannot make {dtype!r}. Use a dtype of opkiln.lang, such as kl.float16")
     if kind == "bool":
-        return _values.arithmetic("ne", x, 0)
+        return _values.apply("ne", x, 0)
     [node] = _values.promoted(x, at_least=kind)
     return Tensor(_values.current_graph().add("cast", node, attribute=rule, kind=kind), rule, is_cast=True)
-
-
-def stop_gradient(x: Value) -> Tensor:
-    return _values.arithmetic("stop_gradient", x, at_least="bool")
 
 
 def require(x: Value, condition: Value, message: str) -> Tensor:
@@ -165,28 +121,9 @@ def require(x: Value, condition: Value, message: str) -> Tensor:
     return Tensor(_values.current_graph().add("require", node, _condition(condition, "require"), attribute=text))
 
 
-def _reduce(op: str, x: Value, axis: int | None) -> Tensor:
-    if axis is not None and (not isinstance(axis, int) or axis != -1):
-        raise TraceError("a reduction takes axis=-1 (the last axis) or axis=None (the whole tensor)")
-    [node] = _values.promoted(x, at_least="int")
-    return Tensor(_values.current_graph().reduce(op, node, UNIFORM if axis is None else ROW))
-
-
-def sum(x: Value, axis: int | None = -1) -> Tensor:
-    """Reduce the last axis and keep it, or with `axis=None` reduce the whole tensor to no axes."""
-    return _reduce("sum", x, axis)
-
-
 def mean(x: Value, axis: int | None = -1) -> Tensor:
+    """The sum over `axis`, divided by the number of its terms."""
     return sum(x, axis) / _extent("count_of" if axis is None else "width_of", x)
-
-
-def amax(x: Value, axis: int | None = -1) -> Tensor:
-    return _reduce("amax", x, axis)
-
-
-def amin(x: Value, axis: int | None = -1) -> Tensor:
-    return _reduce("amin", x, axis)
 
 
 def _extent(op: str, x: Value) -> Tensor:

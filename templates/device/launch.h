@@ -103,6 +103,17 @@ struct okl_job {
         return at + row * view_word(operand, OKL_STRIDES);
     }
 
+    /* Numbers from 0 the rows in which all these operands read the same memory. */
+    template <class... Operands> OKL_DEVICE int64_t copy_number(int64_t row, Operands... operands) const {
+        int64_t number = 0;
+        for (int32_t axis = rank - 1; axis >= 0; axis--) {
+            const int64_t size = form_word(OKL_SIZES + axis);
+            if (!(view_word(operands, OKL_STRIDES + axis) | ...)) number = number * size + row % size;
+            row /= size;
+        }
+        return number;
+    }
+
     OKL_DEVICE int64_t partial_address(int32_t total, int32_t of_worker) const {
         return launch.words[record + OKL_PARTIALS] + ((int64_t)total * workers + of_worker) * 8;
     }

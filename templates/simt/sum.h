@@ -16,7 +16,7 @@ enum { /* words that this family adds to the sum's launch */
     OKL_SUM_IS_LAST
 };
 
-struct okl_sum_kernel {
+struct OKL_SUM_KERNEL {
     static constexpr int most_threads = OKL_LARGEST_BLOCK;
 
     static OKL_DEVICE int64_t offset(const okl_launch &sum, int32_t axis, int32_t axes, int32_t stride,
@@ -78,7 +78,7 @@ void okl_start_sum(okl_context *context, const okl_launch &given) {
     okl_launch sum = given;
     int64_t *const words = sum.words;
     const bool sums_columns = words[OKL_SUM_COLUMNS];
-    const int64_t most_per_thread = 32, threads = okl_sum_kernel::most_threads;
+    const int64_t most_per_thread = 32, threads = OKL_SUM_KERNEL::most_threads;
     words[OKL_SUM_COLUMN_STRIDE] = 4;
     for (bool may_cut = true; !words[OKL_SUM_IS_LAST]; may_cut = false) {
         const int64_t width = words[OKL_SUM_WIDTH], terms = words[OKL_SUM_TERMS];
@@ -96,7 +96,7 @@ void okl_start_sum(okl_context *context, const okl_launch &given) {
         words[OKL_SUM_JOBS] = words[OKL_SUM_ROWS] * tiles * parts;
         words[OKL_SUM_IS_LAST] = parts == 1 && (!sums_columns || tiles == 1);
         const int32_t blocks = (int32_t)okl_lesser(words[OKL_SUM_JOBS], OKL_MOST_WORKERS);
-        if ((okl_last_error = okl_start<okl_sum_kernel>(context, blocks, threads, 4 * threads, sum))) return;
+        if ((okl_last_error = okl_start<OKL_SUM_KERNEL>(context, blocks, threads, 4 * threads, sum))) return;
         words[OKL_SUM_TERMS] = parts;
         if (sums_columns) words[OKL_SUM_WIDTH] = tiles, words[OKL_SUM_COLUMN_STRIDE] = 4 * tile;
     }

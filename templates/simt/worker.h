@@ -35,23 +35,18 @@ OKL_DEVICE uint64_t okl_take_index(uint64_t &number, uint64_t size) {
     return (uint32_t)rest - (uint32_t)number * (uint32_t)size;
 }
 
-/* A reduction's value so far. */
-enum { OKL_SUM, OKL_AMAX, OKL_AMIN };
-template <int Op, class T> struct okl_fold {
+/* A reduction's value so far. A library's source defines its reducers. */
+template <class Reducer> struct okl_fold {
+    typedef typename Reducer::type T;
     static constexpr int dtype = sizeof(T) == 4 ? OKL_FLOAT32 : OKL_INT64;
     T value;
 
     OKL_DEVICE okl_fold() {
-        if constexpr (sizeof(T) == 4) value = okl_float(Op == OKL_SUM ? 0 : Op == OKL_AMAX ? 0xff800000 : 0x7f800000);
-        else value = Op == OKL_SUM ? 0 : Op == OKL_AMAX ? INT64_MIN : INT64_MAX;
+        if constexpr (sizeof(T) == 4) value = okl_float((uint32_t)Reducer::identity_bits);
+        else value = Reducer::identity_bits;
     }
 
-    OKL_DEVICE void take(T x) {
-        if constexpr (Op == OKL_AMAX) value = okl_maximum(value, x);
-        else if constexpr (Op == OKL_AMIN) value = okl_minimum(value, x);
-        else if constexpr (sizeof(T) == 4) value += x;
-        else value = (T)((uint64_t)value + (uint64_t)x);
-    }
+    OKL_DEVICE void take(T x) { value = Reducer::combine(value, x); }
 
     OKL_DEVICE void take_from_lane(const okl_thread &thread, int32_t distance) {
         if constexpr (sizeof(T) == 4) {

@@ -187,18 +187,18 @@ class okl_core {
     }
 
     /* This job's part of a whole-tensor reduction, which has been kept in a lane for each row of a step. */
-    template <int Fold, class T> OKL_DEVICE void store_total(int32_t number, const okl_tile &running) {
+    template <class Reducer, class T = typename Reducer::type> OKL_DEVICE void store_total(int32_t number, const okl_tile &running) {
         T part = 0;
-        OKL_EACH_LANE(all_rows) part = lane ? okl_fold<Fold>(part, chip.get<T>(running, lane)) : chip.get<T>(running, 0);
+        OKL_EACH_LANE(all_rows) part = lane ? Reducer::combine(part, chip.get<T>(running, lane)) : chip.get<T>(running, 0);
         typedef typename okl_bits<sizeof(T)>::type bits;
         chip.poke<bits>(job.partial_address(number, job.worker), okl_same_bits<bits>(part));
     }
 
-    template <int Fold, class T> OKL_DEVICE T total(int32_t number) {
+    template <class Reducer, class T = typename Reducer::type> OKL_DEVICE T total(int32_t number) {
         T all = 0;
         for (int32_t worker = 0; worker < job.workers; worker++) {
             const T part = okl_same_bits<T>(chip.peek<typename okl_bits<sizeof(T)>::type>(job.partial_address(number, worker)));
-            all = worker ? okl_fold<Fold>(all, part) : part;
+            all = worker ? Reducer::combine(all, part) : part;
         }
         return all;
     }
@@ -209,12 +209,16 @@ class okl_core {
         return value;
     }
 
-    template <int Fold> OKL_DEVICE void reduce_integers(const okl_tile &to, const okl_tile &from, const okl_span &span) {
+    /* The serial template, for any reduction that the chip has no call for: its scalar unit walks along each row. */
+    template <class Reducer, class T = typename Reducer::type>
+    OKL_DEVICE void reduce_serially(const okl_tile &to, const okl_tile &from, const okl_span &span) {
         OKL_EACH_LANE(span) {
-            const int64_t x = chip.get<int64_t>(from, lane);
-            chip.set<int64_t>(to, row, lane == row * span.pitch ? x : okl_fold<Fold>(chip.get<int64_t>(to, row), x));
+            const T x = chip.get<T>(from, lane);
+            chip.set<T>(to, row, lane == row * span.pitch ? x : Reducer::combine(chip.get<T>(to, row), x));
         }
     }
+
+    OKL_DEVICE int64_t first_row() const { return now_.row; }
 
     OKL_DEVICE void number_columns(const okl_tile &to) {
         for (int32_t row = 0; row < elements.rows; row++)

@@ -27,7 +27,7 @@ OKL_DEVICE void okl_add_terms(okl_chip &chip, const okl_launch &sum, int64_t fro
     }
 }
 
-OKL_KERNEL void okl_sum_kernel(okl_launch sum) {
+OKL_KERNEL void OKL_SUM_KERNEL(okl_launch sum) {
     okl_chip chip(OKL_SUM_BYTES, OKL_SUM_BYTES, OKL_CHIP_BYTES + 2 * OKL_SUM_BYTES);
     const okl_tile total = okl_at(chip.work(), OKL_CHIP_BYTES), recent = okl_at(total, OKL_SUM_BYTES);
     const int64_t width = sum.words[OKL_SUM_WIDTH], dtype = sum.words[OKL_SUM_DTYPE];
@@ -58,7 +58,7 @@ OKL_KERNEL void okl_sum_kernel(okl_launch sum) {
 
 static void okl_start_sum(okl_context *context, const okl_launch &sum) {
     const int64_t shares = sum.words[OKL_SUM_COLUMNS] ? 1 : okl_pieces(sum.words[OKL_SUM_WIDTH], OKL_SUM_LANES);
-    OKL_START(okl_sum_kernel, okl_lesser(sum.words[OKL_SUM_ROWS] * shares, context->threads), context, sum);
+    OKL_START(OKL_SUM_KERNEL, okl_lesser(sum.words[OKL_SUM_ROWS] * shares, context->threads), context, sum);
 }
 
 #endif

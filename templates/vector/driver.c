@@ -41,6 +41,18 @@ static const okl_view *view_of(const okl_routine *routine, const int64_t *layout
     return (const okl_view *)(layout + 2 + rank + routine->extent_count + operand * words);
 }
 
+int64_t okl_copy_number(const okl_block *block, int64_t row, const int32_t *operands) {
+    const int64_t *sizes = block->layout + 2;
+    int64_t number = 0;
+    row += block->first_row;
+    for (int64_t axis = block->layout[1] - 1; axis >= 0; row /= sizes[axis--]) {
+        int64_t moves = 0;
+        for (const int32_t *n = operands; *n >= 0; n++) moves |= view_of(block->routine, block->layout, *n)->strides[axis];
+        if (!moves) number = number * sizes[axis] + row % sizes[axis];
+    }
+    return number;
+}
+
 static int64_t element_size(const okl_operand *operand, const okl_view *view) {
     return view->sum_count ? 4 : operand->size;
 }
@@ -143,6 +155,7 @@ static void run_block(job *j, const okl_word *item, const item_plan *plan, okl_b
     const okl_routine *routine = j->routine;
     const int64_t *layout = item->layout;
     int64_t rank = layout[1], index[rank];
+    block->first_row = row;
     for (int64_t axis = rank - 1; axis > 0; row /= layout[2 + axis--]) index[axis] = row % layout[2 + axis];
     index[0] = row;
 
@@ -188,6 +201,8 @@ static okl_block first_block(const job *j, const okl_word *item, const item_plan
     return (okl_block){
         .rows = 1,
         .width = 1,
+        .routine = j->routine,
+        .layout = item->layout,
         .scalars = item + 1 + j->routine->buffer_count,
         .extents = item->layout + 2 + item->layout[1],
         .totals = (okl_word *)(j->workspace + plan->memory),
@@ -202,12 +217,7 @@ static void run_group(job *j, int64_t number, int64_t group, char *scratch) {
     int64_t width = item->layout[0], run = item->layout[1 + item->layout[1]];
     okl_block block = first_block(j, item, plan, group);
     if (plan->group_bytes) __builtin_memset(block.partials, 0, plan->group_bytes);
-    for (int n = 0; n < j->routine->total_count; n++) {
-        okl_total total = j->routine->totals[n];
-        if (total.fold == OKL_SUM) continue;
-        if (total.is_integer) block.partials[n].integer = total.fold == OKL_AMAX ? INT64_MIN : INT64_MAX;
-        else block.partials[n].real = total.fold == OKL_AMAX ? -OKL_INFINITY : OKL_INFINITY;
-    }
+    for (int n = 0; n < j->routine->total_count; n++) block.partials[n] = j->routine->totals[n].identity;
     int64_t task = group * plan->group_tasks, last_task = LESSER(task + plan->group_tasks, plan->tasks);
     for (; task < last_task; task++) {
         int64_t row = task / plan->tiles * plan->task_rows, end = LESSER(row + plan->task_rows, plan->rows);
@@ -258,12 +268,7 @@ static void combine_groups(const job *j, const okl_word *item, const item_plan *
         okl_total total = routine->totals[n];
         if (&routine->kernels[total.kernel] != j->kernel) continue;
         okl_word all = ((okl_word *)group_memory(j, plan, 0))[n];
-        for (int64_t group = 1; group < plan->groups; group++) {
-            okl_word part = ((okl_word *)group_memory(j, plan, group))[n];
-#define FOLD(a, b) (total.fold == OKL_SUM ? a + b : total.fold == OKL_AMAX ? okl_fold_amax(a, b) : okl_fold_amin(a, b))
-            if (total.is_integer) all.integer = FOLD(all.integer, part.integer);
-            else all.real = FOLD(all.real, part.real);
-        }
+        for (int64_t group = 1; group < plan->groups; group++) total.fold(&all, ((okl_word *)group_memory(j, plan, group))[n]);
         ((okl_word *)(j->workspace + plan->memory))[n] = all;
     }
     char *sums = group_memory(j, plan, 0) + j->totals_bytes;

@@ -7,7 +7,6 @@
 enum { OKL_FLOAT32, OKL_FLOAT16, OKL_BFLOAT16, OKL_OTHER };   /* how a gradient's sum is stored */
 enum { OKL_READS = 1, OKL_WRITES = 2 };                       /* how a kernel uses an operand */
 enum { OKL_SKIP, OKL_STORE, OKL_ADD };                        /* what becomes of a value written to one */
-enum { OKL_SUM, OKL_AMAX, OKL_AMIN };
 
 /* Sums along a row move from float lanes into a double this often, so long rows lose no accuracy. */
 #define OKL_STRIP 4096
@@ -19,7 +18,9 @@ typedef struct {
 } okl_rows;
 
 typedef struct {
-    int64_t rows, width, first_column;
+    int64_t rows, width, first_row, first_column;
+    const struct okl_routine *routine;
+    const int64_t *layout;
     const okl_rows *operands;
     const okl_word *scalars;
     const int64_t *extents;
@@ -35,7 +36,8 @@ typedef struct {
 } okl_operand;
 
 typedef struct {
-    uint8_t fold, is_integer;
+    void (*fold)(okl_word *all, okl_word part);
+    okl_word identity;
     int32_t kernel;
 } okl_total;
 
@@ -45,7 +47,7 @@ typedef struct {
     int32_t runs_once, kept;
 } okl_kernel;
 
-typedef struct {
+typedef struct okl_routine {
     int32_t buffer_count, scalar_count, extent_count, operand_count, kernel_count, total_count;
     int32_t whole_rows; /* a block never holds part of a row */
     const okl_operand *operands;
@@ -55,5 +57,8 @@ typedef struct {
 } okl_routine;
 
 int32_t okl_run(const okl_routine *routine, okl_context *context, int64_t count, const okl_word *items);
+
+/* Numbers from 0 the rows in which all these operands read the same memory. Their list ends with -1. */
+int64_t okl_copy_number(const okl_block *block, int64_t row, const int32_t *operands);
 
 #endif

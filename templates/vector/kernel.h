@@ -7,6 +7,28 @@
 #include "maths.h"
 #include "storage.h"
 
+/* Follows a reducer's okl_fold_*, which combine two scalars, or two vectors lane by lane. It defines okl_across_*,
+ * which combine a vector's lanes, and the driver's folds of whole-tensor reductions. */
+#define OKL_FOLD_APART(op, distance)                                                                 \
+    if (distance < OKL_LANES) x = okl_fold_##op##_f32(x, OKL_SHUFFLE(x, x, OKL_LANE_XOR, distance % OKL_LANES))
+#define OKL_DEFINE_WORD_FOLD(op, member)                                                             \
+    OKL_OUTLINE void okl_fold_##op##_##member(okl_word *all, okl_word part) { all->member = okl_fold_##op(all->member, part.member); }
+#define OKL_DEFINE_REDUCER(op)                                                                       \
+    OKL_INLINE double okl_across_##op##_f32(const okl_f32 *lanes) {                                  \
+        okl_f32 x = *lanes;                                                                          \
+        OKL_FOLD_APART(op, 8);                                                                       \
+        OKL_FOLD_APART(op, 4);                                                                       \
+        OKL_FOLD_APART(op, 2);                                                                       \
+        OKL_FOLD_APART(op, 1);                                                                       \
+        return x[0];                                                                                 \
+    }                                                                                                \
+    OKL_INLINE int64_t okl_across_##op##_i64(const okl_i64 *lanes) {                                 \
+        int64_t x = (*lanes)[0];                                                                     \
+        for (int lane = 1; lane < OKL_LANES; lane++) x = okl_fold_##op(x, (*lanes)[lane]);           \
+        return x;                                                                                    \
+    }                                                                                                \
+    OKL_DEFINE_WORD_FOLD(op, real) OKL_DEFINE_WORD_FOLD(op, integer)
+
 #define OKL_FOLD_LANES(op, type, lanes, running)                                                     \
     do {                                                                                             \
         const okl_##type lanes_ = lanes;                                                             \
@@ -28,12 +50,10 @@
     } while (0)
 
 /* Arithmetic among scalars, in double or int64. */
-#define okl_host_maximum okl_fold_amax
-#define okl_host_minimum okl_fold_amin
+#define okl_host_maximum(a, b) ((a) > (b) || (a) != (a) ? (a) : (b))
+#define okl_host_minimum(a, b) ((a) < (b) || (a) != (a) ? (a) : (b))
 #define okl_host_abs(x) ((x) <= 0 ? 0 - (x) : (x))
 #define okl_host_sign(x) (((x) > 0) - ((x) < 0))
 #define okl_host_round __builtin_nearbyint
-#define okl_host_rsqrt(x) (1 / __builtin_sqrt(x))
-#define okl_host_sigmoid(x) (1 / (1 + __builtin_exp(-(x))))
 
 #endif

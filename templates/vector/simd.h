@@ -205,35 +205,4 @@ OKL_INLINE okl_f32 okl_floor_f32(okl_f32 x) {
 #define okl_sign_i64 okl_sign_i32
 #define okl_sign_f32(x) okl_convert(okl_sign_i32(x), f32)
 
-/* Reductions. okl_fold_* combines two values, or two vectors lane by lane, and okl_across_* the lanes. */
-#define okl_fold_sum_f32(a, b) ((a) + (b))
-#define okl_fold_sum_i64(a, b) ((a) + (b))
-#define okl_fold_amax_f32 okl_maximum_f32
-#define okl_fold_amin_f32 okl_minimum_f32
-#define okl_fold_amax_i64 okl_maximum_i64
-#define okl_fold_amin_i64 okl_minimum_i64
-#define okl_fold_sum(a, b) ((a) + (b))
-#define okl_fold_amax(a, b) ((a) > (b) || (a) != (a) ? (a) : (b))
-#define okl_fold_amin(a, b) ((a) < (b) || (a) != (a) ? (a) : (b))
-
-#define OKL_FOLD_APART(op, distance)                                                                 \
-    if (distance < OKL_LANES) x = okl_fold_##op##_f32(x, OKL_SHUFFLE(x, x, OKL_LANE_XOR, distance % OKL_LANES))
-#define OKL_DEFINE_ACROSS(op)                                                                        \
-    OKL_INLINE double okl_across_##op##_f32(const okl_f32 *lanes) {                                  \
-        okl_f32 x = *lanes;                                                                          \
-        OKL_FOLD_APART(op, 8);                                                                       \
-        OKL_FOLD_APART(op, 4);                                                                       \
-        OKL_FOLD_APART(op, 2);                                                                       \
-        OKL_FOLD_APART(op, 1);                                                                       \
-        return x[0];                                                                                 \
-    }                                                                                                \
-    OKL_INLINE int64_t okl_across_##op##_i64(const okl_i64 *lanes) {                                 \
-        int64_t x = (*lanes)[0];                                                                     \
-        for (int lane = 1; lane < OKL_LANES; lane++) x = okl_fold_##op(x, (*lanes)[lane]);           \
-        return x;                                                                                    \
-    }
-OKL_DEFINE_ACROSS(sum)
-OKL_DEFINE_ACROSS(amax)
-OKL_DEFINE_ACROSS(amin)
-
 #endif

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, ClassVar
 
 from opkiln._build import templates
 from opkiln._build.plan import file_digest, key_of
+from opkiln._errors import OpNotImplementedError
 from opkiln._graph.buffers import buffers
+from opkiln._graph.primitives import USUAL_NATIVES
 
 if TYPE_CHECKING:
-    from opkiln._language.definition import Definition
-    from opkiln._lowering.library import LibrarySource
+    from opkiln._language.definition import Definition, Variant
+    from opkiln._lowering.library import Export, LibrarySource
 
 _FIXED_LAUNCH_WORDS = 12  # of templates/device/launch.h, before any operand or value
 _USUAL_RANK = 3
@@ -26,24 +28,44 @@ class Family(ABC):
     launch_bytes: int = 2048  # how much a kernel may take by value
     macros: tuple[tuple[str, int], ...] = ()  # defined before the header
     units: int = 1  # how many files the routines are shared among, to compile side by side
+    natives: tuple[str, ...] = USUAL_NATIVES  # the functions and reducers that the header has
 
     folder: ClassVar[str]  # in opkiln.templates, and in this package
 
     @abstractmethod
-    def _prelude(self, source: LibrarySource) -> list[str]:
+    def _prelude(self, exports: list[Export]) -> list[str]:
         """The lines between the chip's header and the routines."""
 
     @abstractmethod
-    def _pieces(self, source: LibrarySource) -> dict[str, int]:
+    def _pieces(self, exports: list[Export]) -> dict[str, int]:
         """The texts that are shared out among the files, each with what it costs to compile."""
 
+    def _legal(self, source: LibrarySource) -> list[Export]:
+        """The routines in what this chip has. Raises OpNotImplementedError if they cannot be had."""
+        return source.legal(self.natives)
+
+    def _check(self, exports: list[Export]) -> None:  # noqa: B027 (most families have no limit of their own)
+        """Raises OpNotImplementedError if the routines do not fit the chip."""
+
+    def _may_refuse(self, definition: Definition) -> bool:
+        """False if `_legal` and `_check` surely will not, which is quicker to find out."""
+        return not set(type(self).natives) <= set(self.natives)
+
+    def _serial_reason(self, definition: Definition, variant: Variant) -> str | None:
+        """Why a part of this variant runs through the serial template, if one does."""
+        return None
+
     def _files(self, source: LibrarySource) -> dict[str, str]:
+        from opkiln._families.reducers import structs
         from opkiln._lowering.sharing import shared_evenly
 
-        macros = [("OKL_LAUNCH_WORDS", self.launch_bytes // 8), *self.macros]
+        exports = self._legal(source)
+        sum_kernel = f"okl_sum_kernel_{exports[0].label}"
+        macros = [("OKL_LAUNCH_WORDS", self.launch_bytes // 8), ("OKL_SUM_KERNEL", sum_kernel), *self.macros]
         head = [f"#define {name} {value}" for name, value in macros]
-        head += [f'#include "{self.header.name}"', *self._prelude(source), ""]
-        shares = shared_evenly(self._pieces(source), self.units)
+        head += [f'#include "{self.header.name}"', *self._prelude(exports)]
+        head += [*structs(reduction for export in exports for reduction in export.routine.reductions), ""]
+        shares = shared_evenly(self._pieces(exports), self.units)
         files = {f"kernels{number}{self.suffix}": "\n".join([*head, share]) for number, share in enumerate(shares)}
         files |= {"abi.h": templates.text("abi.h"), **templates.headers("device"), **templates.headers(self.folder)}
         return files | {self.header.name: self.header.read_text(encoding="utf-8")}
@@ -63,4 +85,11 @@ class Family(ABC):
             words = _FIXED_LAUNCH_WORDS + _USUAL_RANK + operands * (3 + _USUAL_RANK) + len(program.scalars)
             if words * 8 > self.launch_bytes:
                 return f"its {operands} tensors do not fit the {self.launch_bytes} bytes of a kernel's arguments"
+        if self._may_refuse(definition):
+            from opkiln._lowering.library import lower
+
+            try:
+                self._check(self._legal(lower(definition, definition.standard_variants[:1])))
+            except OpNotImplementedError as error:
+                return str(error)
         return None

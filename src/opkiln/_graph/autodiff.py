@@ -5,14 +5,15 @@ along the axes where its node is broadcast. That sum is taken once, when a gradi
 only the call knows which axes those are.
 """
 
-import math
 from collections.abc import Iterator
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 from opkiln._graph.nodes import ROW, Node, Shape, ancestors
+from opkiln._graph.primitives import PRIMITIVES, REDUCERS
 from opkiln._graph.program import Program
+from opkiln._graph.terms import Algebra, Term
 
 
 class Backward(NamedTuple):
@@ -65,20 +66,56 @@ def _is_square(node: Node) -> bool:
 def _has_factor(value: Node, level: int, depth: int) -> bool:
     """Whether some term of `value` has a factor that changes only at `level`."""
     if value.op == "mul":
-        return any(each.level <= level for each in value.inputs)
+        return any(factor.level <= level for factor in value.inputs)
     is_linear = value.op in ("add", "neg") and depth > 0
-    return is_linear and any(_has_factor(each, level, depth - 1) for each in value.inputs)
+    return is_linear and any(_has_factor(term, level, depth - 1) for term in value.inputs)
+
+
+class _Nodes(Algebra):
+    def __init__(self, program: Program) -> None:
+        self.graph, self.domain = program.graph, program.domain
+
+    def apply(self, op: str, *values: Node) -> Node:
+        return self.graph.apply(op, *values)
+
+    def constant(self, number: float) -> Node:
+        return self.graph.const(number)
+
+    def spread(self, value: Node, over: Node, extent: str) -> Node:
+        """Share `value` among the copies that the domain makes of `over`."""
+        copies = self.graph.repeats(extent, over.shape, self.domain)
+        if copies is None:
+            return value
+        return self.apply("mul", value, self.apply("div", self.constant(1), self.graph.convert(copies, "float")))
+
+
+class _Reduced:
+    def __init__(self, nodes: _Nodes, reduction: Node) -> None:
+        self._nodes, self._level, self._source = nodes, reduction.level, reduction.inputs[0]
+
+    def reduce(self, op: str, x: Term) -> Term:
+        return Term(self._nodes, self._nodes.graph.reduce(op, x.value, self._level))
+
+    def count(self, condition: Term) -> tuple[Term, Term]:
+        nodes = self._nodes
+        flags = nodes.graph.convert(condition.value, "float")
+        visits = nodes.graph.expand(flags, nodes.domain.at(self._source.level))
+        return Term(nodes, flags), self.reduce("sum", Term(nodes, visits))
+
+    def per_visit(self, x: Term) -> Term:
+        return Term(self._nodes, self._nodes.spread(x.value, self._source, "width" if self._level == ROW else "count"))
 
 
 class _Differentiator:
     def __init__(self, program: Program) -> None:
+        self._algebra = _Nodes(program)
         self._program = program
         self._graph = program.graph
         self._adjoints: dict[Node, list[_Adjoint]] = {}
         self._nodes = ancestors(program.roots)
         self._varying: set[Node] = set()
         for node in self._nodes:
-            carries = node.kind == "float" and node.op not in ("stop_gradient", "floor", "round", "sign")
+            carries = node.kind == "float" and (node.op not in PRIMITIVES or any(PRIMITIVES[node.op].vjp))
             if carries and (node.op == "load" or not self._varying.isdisjoint(node.inputs)):
                 self._varying.add(node)
 
@@ -90,8 +127,8 @@ class _Differentiator:
                     cotangent = graph.load(program.cotangent_position(number), part, "float", value.shape)
                     # One of several results may go unused, and then adds nothing, not even a NaN.
                     given = graph.extent("given", Shape(1 << program.cotangent_position(number)))
-                    used = graph.compare("ne", given, graph.const(0, "int")) if len(program.results) > 1 else None
-                    self._send(value, _Adjoint(self._spread(cotangent, value, "count"), used))
+                    used = graph.apply("ne", given, graph.const(0, "int")) if len(program.results) > 1 else None
+                    self._send(value, _Adjoint(self._algebra.spread(cotangent, value, "count"), used))
         found: dict[tuple[int, int], Node] = {}
         for node in reversed(self._nodes):
             if node not in self._adjoints:
@@ -107,18 +144,10 @@ class _Differentiator:
             for position, tensor in enumerate(program.inputs)
         }
 
-    def _spread(self, value: Node, over: Node, extent: str) -> Node:
-        """Share `value` among the copies that the domain makes of `over`."""
-        copies = self._graph.repeats(extent, over.shape, self._program.domain)
-        if copies is None:
-            return value
-        graph = self._graph
-        return graph.add("mul", value, graph.add("div", graph.const(1), graph.convert(copies, "float")))
-
     def _masked(self, adjoint: _Adjoint) -> Node:
         if adjoint.live is None:
             return adjoint.value
-        return self._graph.where(adjoint.live, adjoint.value, self._graph.const(0))
+        return self._graph.apply("where", adjoint.live, adjoint.value, self._graph.const(0))
 
     def _merged(self, adjoints: list[_Adjoint]) -> _Adjoint:
         graph = self._graph
@@ -139,7 +168,7 @@ class _Differentiator:
         live = adjoint.live
         if live is not None and live.level > target:
             anywhere = graph.reduce("amax", graph.convert(live, "float"), target)
-            live = graph.compare("lt", graph.const(0), anywhere)
+            live = graph.apply("lt", graph.const(0), anywhere)
         return _Adjoint(self._summed(self._masked(adjoint), level, target, _DEEPEST_FACTOR), live)
 
     def _summed(self, value: Node, level: int, target: int, depth: int) -> Node:
@@ -172,66 +201,15 @@ class _Differentiator:
 
     def _chain(self, node: Node, position: int, adjoint: Node) -> Node:
         """`adjoint` times the derivative of `node` by its input at `position`."""
-        graph = self._graph
-        add, const, where = graph.add, graph.const, graph.where
-        x = node.inputs[position]
-        other = node.inputs[-1 - position]
-        zero, one = const(0), const(1)
-
-        def times(*factors: Node) -> Node:
-            # Slowly changing factors go first, so that they are multiplied outside the inner loop.
-            ordered = sorted((adjoint, *factors), key=lambda factor: factor.level)
-            return reduce(lambda a, b: add("mul", a, b), ordered)
-
-        match node.op, position:
-            case ("add" | "where" | "cast" | "expand" | "require", _) | ("sub", 0):
-                return adjoint
-            case "sub" | "neg", _:
-                return add("neg", adjoint)
-            case "mul", _:
-                return times(const(2), x) if _is_square(node) else times(other)
-            case "div", 0:
-                return add("div", adjoint, other)
-            case "div", 1:
-                return add("neg", times(add("div", node, x)))
-            case "pow", 0:
-                slope = add("mul", other, add("pow", x, add("sub", other, one)))
-                return times(where(graph.compare("eq", other, zero), zero, slope))
-            case "pow", 1:
-                flat = add("and", graph.compare("eq", other, zero), graph.compare("le", zero, x))
-                return times(where(flat, zero, add("mul", node, add("log", other))))
-            case "abs", _:
-                return times(add("sign", x))
-            case "exp", _:
-                return times(node)
-            case "expm1", _:
-                return times(add("exp", x))
-            case "log", _:
-                return add("div", adjoint, x)
-            case "log1p", _:
-                return add("div", adjoint, add("add", x, one))
-            case "tanh", _:
-                return times(add("sub", one, add("mul", node, node)))
-            case "sigmoid", _:
-                return times(node, add("sub", one, node))
-            case "erf", _:
-                return times(const(2 / math.sqrt(math.pi)), add("exp", add("neg", add("mul", x, x))))
-            case "sin", _:
-                return times(add("cos", x))
-            case "cos", _:
-                return add("neg", times(add("sin", x)))
-            case "sqrt", _:
-                return add("div", times(const(0.5)), node)
-            case "rsqrt", _:
-                return times(const(-0.5), node, node, node)
-            case "maximum" | "minimum", _:
-                loses = graph.compare("lt", *((x, other) if node.op == "maximum" else (other, x)))
-                return where(loses, zero, where(graph.compare("eq", x, other), times(const(0.5)), adjoint))
-            case "sum", _:
-                return self._spread(adjoint, x, "width" if node.level == ROW else "count")
-            case "amax" | "amin", _:
-                wins = graph.convert(graph.compare("eq", x, node), "float")
-                # Counting ties over the domain also shares the adjoint among broadcast copies.
-                ties = graph.reduce("sum", graph.expand(wins, self._program.domain.at(x.level)), node.level)
-                return add("mul", add("div", adjoint, ties), wins)
-        raise NotImplementedError(f"no derivative for {node.op}")
+        if node.op in ("cast", "expand", "require"):
+            return adjoint
+        g, y, *inputs = (Term(self._algebra, value) for value in (adjoint, node, *node.inputs))
+        if node.op in REDUCERS:
+            chained = REDUCERS[node.op].vjp(g, y, inputs[0], _Reduced(self._algebra, node))
+        elif _is_square(node):
+            chained = g.times(2, inputs[0])
+        else:
+            rule = PRIMITIVES[node.op].vjp[position]
+            assert rule is not None, f"{node.op} has no derivative by a floating input"
+            chained = rule(g, y, *inputs)
+        return cast(Node, chained.value)

@@ -1,17 +1,65 @@
 """Runs a graph as a framework's plain ops: the float64 reference, and the fallback."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from opkiln._dtypes import DEFAULTS, INTEGER_RANGES, KINDS
 from opkiln._errors import DataError
-from opkiln._graph.nodes import HOST, REDUCTIONS, ROW, Node, ancestors
+from opkiln._graph.legalise import Target
+from opkiln._graph.nodes import HOST, ROW, Node, ancestors
 from opkiln._graph.numpy_ops import NumPyOps
-from opkiln._graph.plain_ops import OPERATORS, PlainOps
+from opkiln._graph.plain_ops import PlainOps
+from opkiln._graph.primitives import PRIMITIVES, REDUCERS
 from opkiln._graph.program import Form, Program, resolve_dtype
 from opkiln._graph.shapes import Shapes, Sizes
+
+GIVEN = frozenset({"load", "width", "count", "given"})  # the nodes that a call's tensors decide
+
+
+def walk(roots: Sequence[Node], values: dict[Node, Any]) -> Iterator[Node]:
+    """Each node that the roots need, for the caller to put in `values`. A value is dropped after its last use."""
+    nodes = ancestors(roots)
+    last_use = {source: node for node in nodes for source in node.inputs if source not in roots}
+    for node in nodes:
+        yield node
+        for source in set(node.inputs):
+            if last_use.get(source) is node:
+                del values[source]
+
+
+class _Tensors(Target):
+    """A framework's tensors of one dtype."""
+
+    def __init__(self, ops: PlainOps, dtype: str) -> None:
+        self._ops, self._dtype, self.natives = ops, dtype, ops.natives
+        self.is_double = dtype == "float64"
+
+    def constant(self, number: float) -> Any:
+        return self._ops.scalar(number, self._dtype)
+
+    def native(self, op: str, *values: Any) -> Any:
+        return (self._ops.operate if PRIMITIVES[op].python else self._ops.apply)(op, *values)
+
+    def reduce(self, op: str, value: Any, axes: Sizes) -> Any:
+        """Over the last axis or all of them, which are kept. What is not native is combined half with half."""
+        identity = REDUCERS[op].start("float" in self._dtype)
+        if op in self.natives:
+            return self._ops.reduce(op, value, axes, identity)
+        kept, count = tuple(value.shape[: -len(axes)]), math.prod(value.shape[-len(axes) :])
+        sizes = kept + (1,) * len(axes)
+        if 0 in value.shape:  # the sum of nothing keeps the result in the framework's graph
+            return self.apply("add", self._ops.reduce("sum", value, axes, 0), self.constant(identity))
+        combine = partial(self.apply, REDUCERS[op].combine.name)
+        value, odd_ones = value.reshape((*kept, count)), []
+        while half := count // 2:
+            if count % 2:
+                odd_ones.append(value[..., 2 * half :])
+            value, count = combine(value[..., :half], value[..., half : 2 * half]), half
+        return reduce(combine, odd_ones, value).reshape(sizes)
 
 
 class Evaluator:
@@ -35,8 +83,6 @@ class Evaluator:
         # A scalar that the framework is tracing has no value yet, so then nothing is computed on the host.
         is_traced = not all(isinstance(scalar, int | float) for scalar in scalars)
         host = self if is_traced else Evaluator(self._program, self._shapes, self._dtypes, NumPyOps(), "float64")
-        nodes = ancestors(roots)
-        last_use = {source: node for node in nodes for source in node.inputs if source not in roots}
         values: dict[Node, Any] = {}
 
         def on_device(node: Node) -> Any:
@@ -45,20 +91,13 @@ class Evaluator:
             return values[node]
 
         with np.errstate(all="ignore"):
-            for node in nodes:
-                if node.op == "load":
-                    values[node] = self._load(node, tensors[node.attribute[0]])
-                elif node.op in ("width", "count", "given"):
-                    absent = [position for position, tensor in tensors.items() if tensor is None]
-                    extent = self._shapes.extent(node.op, node.attribute, absent)
-                    values[node] = host._ops.scalar(extent, host._types[node.kind])
+            for node in walk(roots, values):
+                if node.op in GIVEN:
+                    values[node] = (self if node.op == "load" else host)._given(node, tensors)
                 elif node.level == HOST:
                     values[node] = host._compute(node, [values[source] for source in node.inputs], scalars)
                 else:
                     values[node] = self._compute(node, [on_device(source) for source in node.inputs], scalars)
-                for source in set(node.inputs):
-                    if last_use.get(source) is node:
-                        del values[source]
             return {root: on_device(root) for root in roots}
 
     def assemble(self, parts: Sequence[Any], form: Form, dtype: str) -> Any:
@@ -77,9 +116,12 @@ class Evaluator:
             value = self._ops.reduce("sum", value, axes, 0)
         return self._ops.broadcast(value, padded).reshape(sizes)
 
-    def _load(self, node: Node, tensor: Any) -> Any:
+    def _given(self, node: Node, tensors: Mapping[int, Any]) -> Any:
+        if node.op != "load":
+            absent = [position for position, tensor in tensors.items() if tensor is None]
+            return self._ops.scalar(self._shapes.extent(node.op, node.attribute, absent), self._types[node.kind])
         position, part = node.attribute
-        form = self._program.forms[position]
+        form, tensor = self._program.forms[position], tensors[position]
         if tensor is None:
             return self._ops.broadcast(self._ops.scalar(0, self._types[node.kind]), self._shapes.sizes(form.shape))
         tensor = self._ops.astype(tensor, self._types[node.kind])  # first, as MindSpore cannot slice all 16-bit ones
@@ -94,9 +136,7 @@ class Evaluator:
 
     def _compute(self, node: Node, inputs: list[Any], scalars: Sequence[float]) -> Any:
         ops, shapes, dtype = self._ops, self._shapes, self._types[node.kind]
-        if node.op in OPERATORS:
-            return ops.operate(node.op, *inputs)
-        if node.op in REDUCTIONS:
+        if node.op in REDUCERS:
             return self._reduce(node, inputs[0])
         match node.op:
             case "const":
@@ -117,15 +157,15 @@ class Evaluator:
                 if ops.is_visibly_false(inputs[1]):
                     raise DataError(node.attribute)
                 return ops.apply("where", inputs[1], inputs[0], ops.scalar(float("nan"), dtype))
-        return ops.apply(node.op, *inputs)
+        return _Tensors(ops, dtype).apply(node.op, *inputs)
 
     def _reduce(self, node: Node, value: Any) -> Any:
         if value.ndim == 0:
             return value
-        identity = reduction_identity(node.op, node.kind)
+        tensors = _Tensors(self._ops, self._types[node.kind])
         if node.level == ROW:
-            return self._ops.reduce(node.op, value, (-1,), identity)
-        return self._ops.reduce(node.op, value, tuple(range(value.ndim)), identity).reshape(())
+            return tensors.reduce(node.op, value, (-1,))
+        return tensors.reduce(node.op, value, tuple(range(value.ndim))).reshape(())
 
     def _cast(self, node: Node, value: Any) -> Any:
         ops = self._ops
@@ -141,10 +181,3 @@ class Evaluator:
         whole = ops.astype(ops.apply("where", inside, value, ops.scalar(0, self._types["float"])), "int64")
         whole = ops.apply("where", value <= float(low), ops.scalar(low, "int64"), whole)
         return ops.apply("where", value >= float(high), ops.scalar(high, "int64"), whole)
-
-
-def reduction_identity(op: str, kind: str) -> float:
-    if op == "sum":
-        return 0
-    highest = float("inf") if kind == "float" else 2**63 - 1
-    return highest if op == "amin" else -highest - 1

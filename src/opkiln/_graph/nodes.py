@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from opkiln._dtypes import Kind
+from opkiln._graph.primitives import PRIMITIVES, REDUCERS
 
 # How often a value changes: once per call on the host (in double), once per call on the device,
 # once per row, or once per element.
 HOST, UNIFORM, ROW, ELEMENT = range(4)
 
-REDUCTIONS = frozenset({"sum", "amax", "amin"})
-COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
-_NEVER_ON_HOST = frozenset({"load", "cast", "require", *REDUCTIONS})
+REDUCTIONS = REDUCERS.keys()
+_NEVER_ON_HOST = frozenset({"load", "cast", "require"})
 
 
 class Shape(NamedTuple):
@@ -117,11 +117,9 @@ class Graph:
             return None
         return self.add("quotient", self.extent(extent, domain), self.extent(extent, shape))
 
-    def compare(self, op: str, left: Node, right: Node) -> Node:
-        return self.add(op, left, right, kind="bool")
-
-    def where(self, condition: Node, chosen: Node, otherwise: Node) -> Node:
-        return self.add("where", condition, chosen, otherwise, kind=chosen.kind)
+    def apply(self, op: str, *inputs: Node) -> Node:
+        """A primitive of the table, on inputs that already have a kind that it takes."""
+        return self.add(op, *inputs, kind="bool" if PRIMITIVES[op].compares else inputs[-1].kind)
 
     def reduce(self, op: str, value: Node, level: int) -> Node:
         if value.level <= level:
@@ -139,7 +137,7 @@ class Graph:
         if value.op == "const":
             return self.const(value.constant, kind)
         if value.kind == "bool":
-            return self.where(value, self.const(1, kind), self.const(0, kind))
+            return self.apply("where", value, self.const(1, kind), self.const(0, kind))
         return self.add("to_float", value, kind="float")
 
     def copy(self, node: Node, inputs: Iterable[Node]) -> Node:

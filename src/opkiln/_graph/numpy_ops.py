@@ -1,22 +1,12 @@
 """The evaluator's operations, as NumPy's."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 
 from opkiln._graph.plain_ops import PlainOps
-
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "erf": lambda x: np.vectorize(math.erf, otypes=[x.dtype])(x),
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "sign": lambda x: (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype),
-    "round": np.rint,
-    "stop_gradient": np.asarray,
-}
-_REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "amax": np.maximum, "amin": np.minimum}
+from opkiln._graph.primitives import PRIMITIVES, REDUCERS
 
 
 def _round_to_bfloat16(value: Any) -> Any:
@@ -36,6 +26,8 @@ def numpy_dtype(name: str) -> Any:
 
 
 class NumPyOps(PlainOps):
+    natives = frozenset({*PRIMITIVES, *(name for name in REDUCERS if hasattr(np, name))})
+
     def scalar(self, value: float, dtype: str) -> Any:
         return np.array(value, dtype)
 
@@ -46,10 +38,10 @@ class NumPyOps(PlainOps):
         return _round_to_bfloat16(value) if dtype == "bfloat16" else np.asarray(value).astype(dtype, copy=False)
 
     def apply(self, op: str, *values: Any) -> Any:
-        return (_FUNCTIONS.get(op) or getattr(np, op))(*values)
+        return cast(Any, PRIMITIVES[op].numpy)(np, *values)
 
     def reduce(self, op: str, value: Any, axes: tuple[int, ...], identity: float) -> Any:
-        return _REDUCERS[op].reduce(value, axes, keepdims=True, initial=identity)
+        return getattr(np, op)(value, axes, keepdims=True, initial=identity)
 
     def broadcast(self, value: Any, sizes: tuple[int, ...]) -> Any:
         return np.broadcast_to(value, sizes)

@@ -8,11 +8,11 @@ from collections.abc import Iterable
 
 from opkiln._errors import TraceError
 from opkiln._graph import limits
-from opkiln._graph.nodes import ELEMENT, REDUCTIONS, Graph, Node, ancestors
+from opkiln._graph.nodes import ELEMENT, Graph, Node, ancestors
+from opkiln._graph.primitives import REDUCERS
 
 Cut = tuple[int, bool]  # the number of parts, and whether they interleave
 WHOLE: Cut = (1, False)
-_COMBINE = {"sum": "add", "amax": "maximum", "amin": "minimum"}
 
 
 class Parts:
@@ -72,10 +72,10 @@ class Parts:
             return (self._parts[node.inputs[0]][node.attribute[0]],)
         if node.op == "join":
             return tuple(graph.expand(self._parts[source][0], node.shape) for source in node.inputs)
-        if node.op in REDUCTIONS:
+        if node.op in REDUCERS:
             merged, *others = self._parts[node.inputs[0]]
             for other in others:
-                merged = graph.add(_COMBINE[node.op], merged, other)
+                merged = graph.add(REDUCERS[node.op].combine.name, merged, other)
             return (graph.reduce(node.op, merged, node.attribute),)
         if node.op in ("width_of", "count_of"):
             extent = graph.extent(node.op.removesuffix("_of"), node.inputs[0].shape)

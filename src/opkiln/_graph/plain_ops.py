@@ -1,36 +1,17 @@
 """What the evaluator asks of a framework."""
 
-import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, cast
 
+from opkiln._graph.primitives import PRIMITIVES, USUAL_NATIVES
 from opkiln._graph.shapes import Sizes
-
-OPERATORS: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "quotient": operator.floordiv,
-    "pow": operator.pow,
-    "neg": operator.neg,
-    "abs": operator.abs,
-    "lt": operator.lt,
-    "le": operator.le,
-    "eq": operator.eq,
-    "ne": operator.ne,
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-    "not": operator.invert,
-    "shift_left": operator.lshift,
-    "shift_right": operator.rshift,
-}
 
 
 class PlainOps(ABC):
     """What the evaluator needs from a framework, on one device, beyond Python's operators."""
+
+    natives: Collection[str] = USUAL_NATIVES  # what `apply` and `reduce` are asked for. The rest is made from these
 
     @abstractmethod
     def scalar(self, value: float, dtype: str) -> Any: ...
@@ -47,7 +28,7 @@ class PlainOps(ABC):
 
     def operate(self, op: str, *values: Any) -> Any:
         """An operator of the language, such as "add" or "shift_left"."""
-        return OPERATORS[op](*values)
+        return cast(Any, PRIMITIVES[op].python)(*values)
 
     @abstractmethod
     def reduce(self, op: str, value: Any, axes: Sizes, identity: float) -> Any:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import inspect
 import itertools
 import math
+import sys
 import types
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from opkiln import lang
 from opkiln._dtypes import Kind
 from opkiln._errors import ArgumentError, TraceError, suggest
 from opkiln._graph import limits
+from opkiln._language.values import BoolTensor, Flag, InOut, IntPerRow, IntTensor, PerRow, Tensor
 
 REQUIRED: Any = inspect.Parameter.empty
 
@@ -21,14 +22,14 @@ REQUIRED: Any = inspect.Parameter.empty
 Structure = tuple[Any, ...]
 
 _TENSOR_KINDS: dict[Any, Kind] = {
-    lang.Tensor: "float",
-    lang.InOut: "float",
-    lang.PerRow: "float",
-    lang.IntTensor: "int",
-    lang.IntPerRow: "int",
-    lang.BoolTensor: "bool",
+    Tensor: "float",
+    InOut: "float",
+    PerRow: "float",
+    IntTensor: "int",
+    IntPerRow: "int",
+    BoolTensor: "bool",
 }
-_SCALAR_KINDS: dict[Any, Kind] = {float: "float", int: "int", lang.Flag: "bool"}
+_SCALAR_KINDS: dict[Any, Kind] = {float: "float", int: "int", Flag: "bool"}
 
 
 class Parameter(NamedTuple):
@@ -68,7 +69,7 @@ def _parameter(given: inspect.Parameter, annotation: Any) -> Parameter:
                 raise TraceError(f"the choices of {name!r} must be strings, numbers, bools or None")
             return Parameter(name, "option", default, choices=choices + (None,) * optional)
         if member in _TENSOR_KINDS:
-            mutable, per_row = member is lang.InOut, member in (lang.PerRow, lang.IntPerRow)
+            mutable, per_row = member is InOut, member in (PerRow, IntPerRow)
             return Parameter(name, "tensor", default, _TENSOR_KINDS[member], member, optional, (), mutable, per_row)
         if member in _SCALAR_KINDS:
             return Parameter(name, "scalar", default, _SCALAR_KINDS[member], member, optional)
@@ -80,7 +81,7 @@ def _parameter(given: inspect.Parameter, annotation: Any) -> Parameter:
 
 def _annotations(function: Callable[..., Any]) -> dict[str, Any]:
     # A postponed annotation cannot see names that were imported inside an enclosing function.
-    names = {"kl": lang, "Literal": Literal, **getattr(function, "__globals__", {})}
+    names = {"kl": sys.modules.get("opkiln.lang"), "Literal": Literal, **getattr(function, "__globals__", {})}
     try:
         return typing.get_type_hints(function, names, include_extras=True)
     except NameError as error:

@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Callable
 from contextvars import ContextVar
 from types import EllipsisType
-from typing import NoReturn, TypeAlias
+from typing import Annotated, NoReturn, TypeAlias
 
 from opkiln._dtypes import INTEGER_RANGES, Kind
 from opkiln._errors import TraceError
 from opkiln._graph import limits
-from opkiln._graph.nodes import COMPARISONS, Graph, Node
+from opkiln._graph.nodes import Graph, Node
+from opkiln._graph.primitives import PRIMITIVES
 from opkiln._graph.program import DtypeRule
 
 active_graph: ContextVar[Graph] = ContextVar("opkiln_graph")
 
 _KIND_ORDER: tuple[Kind, ...] = ("bool", "int", "float")
 _LARGEST_UNROLLED_POWER = 8
+
+
+def _operator(op: str, swapped: bool = False) -> Callable[[Tensor, Value], Tensor]:
+    return lambda tensor, other: apply(op, other, tensor) if swapped else apply(op, tensor, other)
+
+
+def _in_place(operator: Callable[[Tensor, Value], Tensor]) -> Callable[[InOut, Value], InOut]:
+    def assign(tensor: InOut, other: Value) -> InOut:
+        tensor[...] = operator(tensor, other)
+        return tensor
+
+    return assign
 
 
 class Tensor:
@@ -31,29 +45,16 @@ class Tensor:
         self._storage = storage  # the dtype that `like=` takes from this value
         self._is_cast = is_cast  # whether a result also takes it
 
-    def __add__(self, other: Value) -> Tensor:
-        return arithmetic("add", self, other)
-
-    def __radd__(self, other: Value) -> Tensor:
-        return arithmetic("add", other, self)
-
-    def __sub__(self, other: Value) -> Tensor:
-        return arithmetic("sub", self, other)
-
-    def __rsub__(self, other: Value) -> Tensor:
-        return arithmetic("sub", other, self)
-
-    def __mul__(self, other: Value) -> Tensor:
-        return arithmetic("mul", self, other)
-
-    def __rmul__(self, other: Value) -> Tensor:
-        return arithmetic("mul", other, self)
-
-    def __truediv__(self, other: Value) -> Tensor:
-        return arithmetic("div", self, other, at_least="float")
-
-    def __rtruediv__(self, other: Value) -> Tensor:
-        return arithmetic("div", other, self, at_least="float")
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
+    __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __and__ = __rand__ = _operator("and")
+    __or__ = __ror__ = _operator("or")
+    __xor__ = __rxor__ = _operator("xor")
 
     def __pow__(self, other: Value) -> Tensor:
         return _power(self, other)
@@ -62,45 +63,16 @@ class Tensor:
         return _power(other, self)
 
     def __neg__(self) -> Tensor:
-        return arithmetic("neg", self)
+        return apply("neg", self)
 
     def __pos__(self) -> Tensor:
         return Tensor(self._node)
 
     def __abs__(self) -> Tensor:
-        return arithmetic("abs", self)
-
-    def __lt__(self, other: Value) -> Tensor:
-        return arithmetic("lt", self, other)
-
-    def __le__(self, other: Value) -> Tensor:
-        return arithmetic("le", self, other)
-
-    def __gt__(self, other: Value) -> Tensor:
-        return arithmetic("lt", other, self)
-
-    def __ge__(self, other: Value) -> Tensor:
-        return arithmetic("le", other, self)
-
-    def __eq__(self, other: Value) -> Tensor:  # type: ignore[override]
-        return arithmetic("eq", self, other)
-
-    def __ne__(self, other: Value) -> Tensor:  # type: ignore[override]
-        return arithmetic("ne", self, other)
-
-    def __and__(self, other: Value) -> Tensor:
-        return _bitwise("and", self, other)
-
-    def __or__(self, other: Value) -> Tensor:
-        return _bitwise("or", self, other)
-
-    def __xor__(self, other: Value) -> Tensor:
-        return _bitwise("xor", self, other)
-
-    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+        return apply("abs", self)
 
     def __invert__(self) -> Tensor:
-        return _bitwise("not", self)
+        return apply("not", self)
 
     def __lshift__(self, bits: int) -> Tensor:
         return _shift("shift_left", self, bits)
@@ -140,24 +112,9 @@ class InOut(Tensor):
         graph = current_graph()
         self._node = graph.expand(graph.convert(node_of(value), "float"), self._node.shape)
 
-    def _assigned(self, value: Tensor) -> InOut:
-        self[...] = value
-        return self
-
-    def __iadd__(self, other: Value) -> InOut:
-        return self._assigned(self + other)
-
-    def __isub__(self, other: Value) -> InOut:
-        return self._assigned(self - other)
-
-    def __imul__(self, other: Value) -> InOut:
-        return self._assigned(self * other)
-
-    def __itruediv__(self, other: Value) -> InOut:
-        return self._assigned(self / other)
-
-    def __ipow__(self, other: Value) -> InOut:
-        return self._assigned(self**other)
+    __iadd__, __isub__ = _in_place(Tensor.__add__), _in_place(Tensor.__sub__)
+    __imul__, __itruediv__ = _in_place(Tensor.__mul__), _in_place(Tensor.__truediv__)
+    __ipow__ = _in_place(Tensor.__pow__)
 
 
 class IntTensor(Tensor):
@@ -181,6 +138,8 @@ class RowResult(Tensor):
 
 
 Value: TypeAlias = Tensor | float
+Flag: TypeAlias = Annotated[bool, "opkiln.Flag"]
+"""A bool that is a run-time value: changing it never rebuilds. Use it in `where`."""
 
 
 def current_graph() -> Graph:
@@ -215,22 +174,21 @@ def promoted(*values: Value, at_least: Kind) -> list[Node]:
     return [graph.convert(node, kind) for node in nodes]
 
 
-def arithmetic(op: str, *values: Value, at_least: Kind = "int") -> Tensor:
-    kind: Kind | None = "bool" if op in COMPARISONS else None
-    return Tensor(current_graph().add(op, *promoted(*values, at_least=at_least), kind=kind))
-
-
-def _bitwise(op: str, *values: Value) -> Tensor:
-    result = arithmetic(op, *values, at_least="bool")
-    if result._node.kind == "float":
+def apply(op: str, *values: Value) -> Tensor:
+    """A primitive of the table, on values that are first widened to one kind."""
+    primitive = PRIMITIVES[op]
+    if primitive.rounds and node_of(values[0]).kind != "float":
+        return Tensor(node_of(values[0]))
+    nodes = promoted(*values, at_least=primitive.kinds[0])
+    if nodes[0].kind not in primitive.kinds:
         raise TraceError("& | ^ ~ need comparisons or integers. Write brackets, as in (x > 0) & (y > 0)")
-    return result
+    return Tensor(current_graph().apply(op, *nodes))
 
 
 def _shift(op: str, value: Tensor, bits: int) -> Tensor:
     if value._node.kind == "float" or not isinstance(bits, int) or not 0 <= bits < 64:
         raise TraceError("<< and >> shift an integer value by a constant from 0 to 63")
-    return arithmetic(op, value, bits)
+    return apply(op, value, bits)
 
 
 def _power(base: Value, exponent: Value) -> Tensor:
@@ -239,7 +197,7 @@ def _power(base: Value, exponent: Value) -> Tensor:
     if power.op == "const" and isinstance(base, Tensor):
         constant = power.constant
         if abs(constant) == 0.5:
-            return arithmetic("sqrt" if constant > 0 else "rsqrt", base, at_least="float")
+            return apply("sqrt" if constant > 0 else "rsqrt", base)
         if abs(constant) <= _LARGEST_UNROLLED_POWER and constant == int(constant):
             graph = current_graph()
             factor = Tensor(promoted(base, exponent, at_least="int")[0]) if constant >= 0 else 1 / base
@@ -249,4 +207,4 @@ def _power(base: Value, exponent: Value) -> Tensor:
             for _ in range(abs(int(constant)) - 1):
                 product = product * factor
             return product
-    return arithmetic("pow", base, exponent, at_least="float")
+    return apply("pow", base, exponent)

@@ -5,12 +5,13 @@ import re
 from collections.abc import Sequence
 
 from opkiln._dtypes import INTEGER_RANGES
+from opkiln._graph.primitives import PRIMITIVES, USUAL_NATIVES
 from opkiln._lowering.instructions import Instruction
 
-INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "/", "and": "&", "or": "|", "xor": "^"}
-INFIX |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "shift_left": "<<", "shift_right": ">>"}
 HOST_TYPES = {"f64": "double", "i64": "int64_t", "bool": "int"}
-_HOST_HELPERS = frozenset({"maximum", "minimum", "abs", "sign", "round", "rsqrt", "sigmoid"})
+HOST_NATIVES = frozenset(USUAL_NATIVES) - {"rsqrt", "sigmoid"}
+_HOST_HELPERS = frozenset({"maximum", "minimum", "abs", "sign", "round"})  # the rest are C's own
+_LONGEST_NAME = 48
 
 
 def literal(value: str | int) -> str:
@@ -24,8 +25,20 @@ def literal(value: str | int) -> str:
 
 
 def comment(text: str) -> str:
-    """An op's own words reach its source only through this, or as a string literal."""
+    """An op's own words reach its source only through this or `identifier`, or as a string literal."""
     return re.sub(r"[^\w ,=:'.-]", lambda found: f"<{ord(found[0]):x}>", text, flags=re.ASCII)
+
+
+def identifier(text: str) -> str:
+    """What is safe of an op's name, as the end of a kernel's."""
+    return "_".join(re.findall(r"[A-Za-z0-9]+", text))[:_LONGEST_NAME].rstrip("_") or "op"
+
+
+def operator(instruction: Instruction) -> str | None:
+    """How C spells it among scalars, with a {} for each input, if it is an operator."""
+    if instruction.op == "not" and instruction.type == "bool":
+        return "!{}"
+    return PRIMITIVES[instruction.op].c if instruction.op in PRIMITIVES else None
 
 
 def word_member(instruction: Instruction) -> str:
@@ -36,13 +49,9 @@ def word_member(instruction: Instruction) -> str:
 def host_expression(instruction: Instruction, names: Sequence[str], owner: str = "") -> str:
     """`names` are the inputs'. `owner` goes before the arrays `scalars` and `extents`."""
     op = instruction.op
-    if op in INFIX:
-        return f"{names[0]} {INFIX[op]} {names[1]}"
+    if spelling := operator(instruction):
+        return spelling.format(*names)
     match op:
-        case "neg":
-            return f"-{names[0]}"
-        case "not":
-            return f"{'!' if instruction.type == 'bool' else '~'}{names[0]}"
         case "const":
             return literal(instruction.attribute)
         case "scalar":
@@ -52,6 +61,4 @@ def host_expression(instruction: Instruction, names: Sequence[str], owner: str =
             return f"{owner}extents[{instruction.attribute}]"
         case "to_float":
             return f"(double){names[0]}"
-        case "where":
-            return "{} ? {} : {}".format(*names)
     return f"{'okl_host_' if op in _HOST_HELPERS else '__builtin_'}{op}({', '.join(names)})"

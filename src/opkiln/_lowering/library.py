@@ -1,12 +1,14 @@
 """All the routines of one library, and the description of them that its manifest stores."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from opkiln._dtypes import SIZES
 from opkiln._graph import autodiff
 from opkiln._graph.buffers import Direction
 from opkiln._language.definition import Definition, Variant
+from opkiln._lowering.c_text import identifier
+from opkiln._lowering.legalise import legalised
 from opkiln._lowering.schedule import Routine, schedule
 
 
@@ -15,11 +17,21 @@ class Export(NamedTuple):
     title: str
     routine: Routine
     weights: frozenset[str] = frozenset()  # the arguments that are likely to be broadcast. Only a hint for speed
+    op_name: str = ""
+
+    @property
+    def label(self) -> str:
+        """Goes into its device kernels' symbols, which profilers show."""
+        return identifier(self.op_name)
 
 
 class LibrarySource(NamedTuple):
     routines: list[Export]
     manifest: dict[str, Any]
+
+    def legal(self, natives: Collection[str]) -> list[Export]:
+        """The routines, for a target with these functions."""
+        return [export._replace(routine=legalised(export.routine, natives)) for export in self.routines]
 
 
 def _describe_operand(routine: Routine, number: int) -> list[int]:
@@ -39,7 +51,8 @@ def lower(definition: Definition, variants: Sequence[Variant]) -> LibrarySource:
         for direction in directions:
             routine = schedule(program, variant.dtypes, direction)
             symbol = f"okl_{direction}{number}"
-            source.routines.append(Export(symbol, f"{definition.name}, {direction}: {name}", routine, weights))
+            title = f"{definition.name}, {direction}: {name}"
+            source.routines.append(Export(symbol, title, routine, weights, definition.name))
             reads = autodiff.backward(program).reads if direction == "backward" else {}
             source.manifest.setdefault(name, {})[direction] = {
                 "symbol": symbol,

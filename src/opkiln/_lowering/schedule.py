@@ -15,8 +15,7 @@ from opkiln._lowering.c_text import comment
 from opkiln._lowering.fusion import fused_products
 from opkiln._lowering.instructions import Instruction, Translator
 
-# Worth keeping in a row buffer for a later loop, instead of computing it again.
-_COSTLY = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos", "pow"})
+_COSTLY = 16  # such a value is worth keeping in a row buffer for a later loop, instead of computing it again
 
 
 class Operand(NamedTuple):
@@ -63,7 +62,7 @@ class Loop(NamedTuple):
     @property
     def whole_body(self) -> list[Instruction]:
         """The body for a machine that keeps nothing from an earlier loop."""
-        roots = [reduction.inputs[0] for reduction in self.reductions] + _values(self.stores)
+        roots = [reduction.inputs[0] for reduction in self.reductions] + stored_values(self.stores)
         return [each for each in ancestors(roots, lambda each: each.level < ELEMENT) if each.level == ELEMENT]
 
 
@@ -91,12 +90,17 @@ class Routine(NamedTuple):
     buffers: list[Buffer]
     operands: list[Operand]
     scalars: int
+    stores: list[Store]
     kernels: list[Kernel]
     totals: dict[Instruction, int]  # each with its number
     extents: list[tuple[str, Shape]]
     messages: list[str]
     has_rows: bool  # some value is per row, so a row is never cut
     has_columns: bool  # the column index is used
+
+    @property
+    def reductions(self) -> list[Instruction]:
+        return [value for value in ancestors(stored_values(self.stores)) if value.op in REDUCTIONS]
 
 
 def schedule(program: Program, dtypes: Sequence[str], direction: Direction) -> Routine:
@@ -117,11 +121,23 @@ def schedule(program: Program, dtypes: Sequence[str], direction: Direction) -> R
         groups = [values] if passed[position].form.paired else [(value,) for value in values]
         stores += [Store(translator.operand(position, part)[0], group) for part, group in enumerate(groups)]
 
-    everything = ancestors(_values(stores))
-    totals = [each for each in everything if each.is_total]
+    everything = ancestors(stored_values(stores))
+    has_rows = any(value.level == ROW or (value.is_total and value.attribute == ROW) for value in everything)
+    has_rows |= any(operands[store.operand].level == ROW for store in stores)
+    has_columns = any(value.op == "column" for value in everything)
+    kernels, totals = arranged(stores, operands)
+    extents, messages = list(translator.extents), list(translator.messages)
+    return Routine(
+        passed, operands, len(program.scalars), stores, kernels, totals, extents, messages, has_rows, has_columns
+    )
+
+
+def arranged(stores: list[Store], operands: list[Operand]) -> tuple[list[Kernel], dict[Instruction, int]]:
+    """The kernels that make these stores, and the number of each whole-tensor reduction."""
+    totals = [value for value in ancestors(stored_values(stores)) if value.is_total]
     per_call = [store for store in stores if operands[store.operand].level == UNIFORM]
     looped = [store for store in stores if operands[store.operand].level != UNIFORM]
-    last = max([value.stage for value in _values(looped)] + [total.stage - 1 for total in totals], default=-1)
+    last = max([value.stage for value in stored_values(looped)] + [total.stage - 1 for total in totals], default=-1)
 
     def stage_of(store: Store) -> int:
         # An in-place write waits for the last kernel, as the earlier ones need the old values.
@@ -139,28 +155,15 @@ def schedule(program: Program, dtypes: Sequence[str], direction: Direction) -> R
     ]
     if per_call:
         kernels.append(_kernel(UNIFORM, per_call, [], operands))
-    has_rows = any(ROW in (each.level, each.is_total and each.attribute) for each in everything)
-    has_rows |= any(operands[store.operand].level == ROW for store in stores)
-    has_columns = any(each.op == "column" for each in everything)
-    return Routine(
-        passed,
-        operands,
-        len(program.scalars),
-        kernels,
-        {total: number for number, total in enumerate(totals)},
-        list(translator.extents),
-        list(translator.messages),
-        has_rows,
-        has_columns,
-    )
+    return kernels, {total: number for number, total in enumerate(totals)}
 
 
-def _values(stores: Iterable[Store]) -> list[Instruction]:
+def stored_values(stores: Iterable[Store]) -> list[Instruction]:
     return [value for store in stores for value in store.values]
 
 
 def _kernel(level: int, stores: list[Store], totals: list[Instruction], operands: list[Operand]) -> Kernel:
-    needed = ancestors(_values(stores) + [total.inputs[0] for total in totals], lambda each: each.is_total)
+    needed = ancestors(stored_values(stores) + [total.inputs[0] for total in totals], lambda each: each.is_total)
     rows = [each for each in needed if each.level == ROW]
     depth = max((each.depth for each in rows), default=0)
     reductions = [[each for each in rows if each.op in REDUCTIONS and each.depth == n + 1] for n in range(depth)]
@@ -174,7 +177,7 @@ def _kernel(level: int, stores: list[Store], totals: list[Instruction], operands
         stored = element_stores if number == depth else []
         if not folded and not stored:
             continue
-        roots = [reduction.inputs[0] for reduction in folded] + _values(stored)
+        roots = [reduction.inputs[0] for reduction in folded] + stored_values(stored)
         reached = ancestors(roots, lambda each: each.level < ELEMENT or each in costly)
         reloads = [each for each in reached if each in costly]
         body = [each for each in reached if each.level == ELEMENT and each not in costly]
@@ -184,7 +187,7 @@ def _kernel(level: int, stores: list[Store], totals: list[Instruction], operands
             if each not in kept:
                 kept[each] = len(kept)
                 costly[each].keeps.append(each)
-        costly.update((each, loops[-1]) for each in body if each.op in _COSTLY)
+        costly.update((each, loops[-1]) for each in body if each.cost >= _COSTLY)
     return Kernel(
         level,
         host=[each for each in needed if each.level == HOST],

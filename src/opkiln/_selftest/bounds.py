@@ -4,7 +4,6 @@ The bound follows the data through the graph: it grows where terms cancel, and t
 comparison that rounding could decide either way. An infinite bound means that nothing can be said.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
@@ -12,28 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opkiln._errors import DataError
-from opkiln._graph.evaluate import Evaluator
-from opkiln._graph.nodes import COMPARISONS, HOST, Node, ancestors
+from opkiln._graph.evaluate import GIVEN, Evaluator, walk
+from opkiln._graph.nodes import HOST, Node
 from opkiln._graph.numpy_ops import NumPyOps
+from opkiln._graph.primitives import LARGEST, LAST_PLACE, PRIMITIVES, REDUCERS, SMALLEST_NORMAL, Error, sum_rounding
 from opkiln._graph.program import Form, Program
 from opkiln._graph.shapes import Shapes
 
-_LAST_PLACE = 2.0**-23
-_SMALLEST_NORMAL = 2.0**-126  # a chip may flush anything smaller to zero
-_LARGEST = float(np.finfo(np.float32).max)
-_LONGEST_CHAIN = 512  # of additions into one float32
-# The units in the last place that one operation may cost.
-_COSTS = {"div": 2, "sqrt": 2} | dict.fromkeys(
-    ("rsqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos", "pow"), 4
-)
-_MONOTONIC = frozenset(
-    {"exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sqrt", "rsqrt", "floor", "round", "sign", "to_float"}
-    | {"maximum", "minimum", "amax", "amin"}
-)
-_STEEPEST_SLOPES = {"neg": 1, "abs": 1, "stop_gradient": 1, "expand": 1, "sin": 1, "cos": 1, "erf": 1.13}
-_POLES = {"div": 1, "rsqrt": 0, "pow": 0}  # the input at whose zero the value is infinite
-# These first scale their argument by a constant, which rounds it.
-_SCALING = frozenset({"exp", "expm1", "sigmoid", "sin", "cos"})
+_CONVERSIONS = {"expand": Error(0, 1), "to_float": Error(1), "cast": Error(0)}  # the nodes that are not primitives
 
 
 class Bounded(NamedTuple):
@@ -60,21 +45,13 @@ def _unknown(inputs: Sequence[Bounded]) -> Any:
 def _rounded(value: Any, radius: Any, cost: float, exact_if_it_fits: bool = False) -> Any:
     """`radius`, after the value has been rounded to float32."""
     size = np.abs(value)
-    rounding = cost * _LAST_PLACE * size + np.minimum(size, _SMALLEST_NORMAL)
+    rounding = cost * LAST_PLACE * size + np.minimum(size, SMALLEST_NORMAL)
     if exact_if_it_fits and not np.all(radius):
         rounding = rounding * ((radius != 0) | (value != value.astype(np.float32)))
     widened = radius + rounding
-    if not np.max(size + widened, initial=0) <= _LARGEST:
-        widened = np.where(np.isfinite(value), np.where(size + widened <= _LARGEST, widened, np.inf), radius)
+    if not np.max(size + widened, initial=0) <= LARGEST:
+        widened = np.where(np.isfinite(value), np.where(size + widened <= LARGEST, widened, np.inf), radius)
     return widened
-
-
-def _sum_rounding(count: int, total: Any, total_size: Any) -> Any:
-    """What adding up may cost, in any reasonable order. `total_size` is the sum of the terms' sizes."""
-    scattered = (2 + math.log2(max(count, 1)) / 2) * total_size
-    drift = min(count, _LONGEST_CHAIN) / 4 * np.abs(total)  # terms that are alike all round the same way
-    rounding = np.where(total_size > _LARGEST, np.inf, _LAST_PLACE * (scattered + drift))
-    return np.where(np.isfinite(total), rounding, 0)
 
 
 def _product_radius(op: str, value: Any, a: Bounded, b: Bounded) -> Any:
@@ -85,7 +62,7 @@ def _product_radius(op: str, value: Any, a: Bounded, b: Bounded) -> Any:
     steps = [(i, j) for i in (-1, 1) for j in (-1, 1)]
     corners = [_distance((a.value + i * a.radius) ** (b.value + j * b.radius), value) for i, j in steps]
     # A chip may compute it as exp(b * log(a)).
-    detour = 2 * _LAST_PLACE * np.nan_to_num(np.abs(value * b.value * np.log(np.abs(a.value))), posinf=0)
+    detour = 2 * LAST_PLACE * np.nan_to_num(np.abs(value * b.value * np.log(np.abs(a.value))), posinf=0)
     return np.where((a.radius > 0) & (a.radius >= np.abs(a.value)), np.inf, reduce(np.maximum, corners) + detour)
 
 
@@ -109,7 +86,7 @@ def _comparison_doubt(node: Node, a: Bounded, b: Bounded) -> Any:
     left, right = node.inputs
     reach = a.radius + b.radius
     doubt = (reach > 0) & (np.abs(np.subtract(a.value, b.value, dtype=np.float64)) <= reach) & (left is not right)
-    if right.op in ("amax", "amin") and right.inputs[0] is left and doubt.ndim:
+    if right.op in REDUCERS and REDUCERS[right.op].selects and right.inputs[0] is left and doubt.ndim:
         # The only element that could be the extreme is the extreme.
         doubt = doubt & (doubt.sum(-1 if right.shape.rows else None, keepdims=True) > 1)
     return doubt | _unknown((a, b))
@@ -124,9 +101,6 @@ class BoundedEvaluator(Evaluator):
     ) -> list[Bounded]:
         """A tensor for each output's parts and form. Raises DataError unless every `require` surely holds."""
         roots = [node for parts, _ in outputs for node in parts]
-        nodes = ancestors(roots)
-        last_use = {source: node for node in nodes for source in node.inputs if source not in roots}
-        absent = [position for position, tensor in tensors.items() if tensor is None]
         found: dict[Node, Bounded] = {}
 
         def on_device(node: Node) -> Bounded:
@@ -136,20 +110,15 @@ class BoundedEvaluator(Evaluator):
             return found[node]
 
         with np.errstate(all="ignore"):
-            for node in nodes:
-                if node.op == "load":
-                    found[node] = Bounded(self._load(node, tensors[node.attribute[0]]))
-                elif node.op in ("width", "count", "given"):
-                    found[node] = Bounded(np.array(self._shapes.extent(node.op, node.attribute, absent)))
+            for node in walk(roots, found):
+                if node.op in GIVEN:
+                    found[node] = Bounded(self._given(node, tensors))
                 elif node.level == HOST:
                     found[node] = Bounded(self._value(node, [found[each].value for each in node.inputs], scalars))
                 else:
                     inputs = [on_device(each) for each in node.inputs]
                     value = self._value(node, [each.value for each in inputs], scalars)
                     found[node] = Bounded(value, self._radius(node, value, inputs) if inputs else np.float64(0))
-                for source in set(node.inputs):
-                    if last_use.get(source) is node:
-                        del found[source]
             return [self._stored([on_device(node) for node in parts], form) for parts, form in outputs]
 
     def _value(self, node: Node, inputs: list[Any], scalars: Sequence[float] = ()) -> Any:
@@ -160,7 +129,8 @@ class BoundedEvaluator(Evaluator):
         radius = self.assemble([np.broadcast_to(part.radius, part.value.shape) for part in parts], form, "float64")
         terms = max(part.value.size for part in parts) * len(parts) // max(value.size, 1)
         if terms > 1:  # the gradient of a tensor that is broadcast
-            radius += _sum_rounding(terms, value, self.assemble([abs(part.value) for part in parts], form, "float64"))
+            sizes = self.assemble([abs(part.value) for part in parts], form, "float64")
+            radius += sum_rounding(np, terms, value, sizes)
         return Bounded(value, radius)
 
     def _radius(self, node: Node, value: Any, inputs: list[Bounded]) -> Any:
@@ -172,52 +142,49 @@ class BoundedEvaluator(Evaluator):
             return inputs[0].radius
         if node.kind == "bool":
             return np.float64(0) if _is_exact(inputs) else self._doubt(node, inputs).astype(np.float64)
-        radius = self._propagated(node, value, inputs)
-        if any(np.max(each.radius, initial=0) == np.inf for each in inputs) and node.level >= node.inputs[0].level:
+        if node.op in REDUCERS:
+            return self._reduced_radius(node, value, inputs[0])
+        error = _CONVERSIONS.get(node.op) or PRIMITIVES[node.op].error
+        radius = self._propagated(node, error, value, inputs)
+        if any(np.max(given.radius, initial=0) == np.inf for given in inputs):
             radius = np.where(_unknown(inputs), np.inf, radius)
-        if node.op in _POLES and node.inputs[_POLES[node.op]].op != "load" and np.isinf(value).any():
+        if error.pole is not None and node.inputs[error.pole].op != "load" and np.isinf(value).any():
             # Chips differ in the sign of a zero that they compute, and so in the sign of this infinity.
-            radius = np.where(np.isinf(value) & (inputs[_POLES[node.op]].value == 0), np.inf, radius)
-        if node.kind == "float" and node.op in ("add", "sub", "mul", "to_float"):
-            return _rounded(value, radius, 1, exact_if_it_fits=True)
-        return _rounded(value, radius, _COSTS[node.op]) if node.op in _COSTS else radius
+            radius = np.where(np.isinf(value) & (inputs[error.pole].value == 0), np.inf, radius)
+        if node.kind != "float" or not error.ulps:
+            return radius
+        return _rounded(value, radius, error.ulps, exact_if_it_fits=error.ulps <= 1)
 
-    def _propagated(self, node: Node, value: Any, inputs: list[Bounded]) -> Any:
+    def _propagated(self, node: Node, error: Error, value: Any, inputs: list[Bounded]) -> Any:
         """How far the inputs' errors can move the value."""
-        op, first = node.op, inputs[0]
-        if op in _SCALING:
-            inputs = [first := Bounded(first.value, _rounded(first.value, first.radius, 1))]
-        if op == "sum":
-            return self._sum_radius(node, value, first)
-        if op in ("add", "sub", "mul", "div", "pow"):
-            return _arithmetic_radius(op, value, *inputs)
+        if error.scales:
+            inputs = [Bounded(inputs[0].value, _rounded(*inputs[0], cost=1))]
+        if error.slope == "arithmetic":
+            return _arithmetic_radius(node.op, value, *inputs)
         if _is_exact(inputs):
             return np.float64(0)
-        if op in _STEEPEST_SLOPES:
-            return _STEEPEST_SLOPES[op] * first.radius
-        if op in _MONOTONIC or (op == "cast" and node.inputs[0].kind == "float"):
+        if error.slope == "any" or (node.op == "cast" and node.inputs[0].kind != "float"):  # integers' bits
+            return np.where(reduce(np.add, [given.radius for given in inputs]) > 0, np.inf, 0)
+        if error.slope == "monotonic":
             return self._monotonic_radius(node, value, inputs)
-        return np.where(reduce(np.add, [each.radius for each in inputs]) > 0, np.inf, 0)  # integers' bits
+        return error.slope * inputs[0].radius
 
     def _monotonic_radius(self, node: Node, value: Any, inputs: list[Bounded]) -> Any:
         def moved(step: Callable[[Any, Any], Any]) -> Any:
-            return _distance(self._value(node, [step(each.value, each.radius) for each in inputs]), value)
+            return _distance(self._value(node, [step(*given) for given in inputs]), value)
 
-        radius = np.maximum(moved(np.add), moved(np.subtract))
-        if node.op in ("amax", "amin"):
-            radius = np.where(self._summed(node, _unknown(inputs), inputs[0]), np.inf, radius)
-        return radius
+        return np.maximum(moved(np.add), moved(np.subtract))
 
-    def _summed(self, node: Node, terms: Any, like: Bounded) -> Any:
-        terms = np.broadcast_to(terms, like.value.shape)
-        return terms.sum(-1, keepdims=True) if node.shape.rows and terms.ndim else terms.sum()
+    def _reduced_radius(self, node: Node, value: Any, x: Bounded) -> Any:
+        def fold(terms: Any) -> Any:
+            return self._value(node, [np.broadcast_to(terms, x.value.shape)])
 
-    def _sum_radius(self, node: Node, total: Any, terms: Bounded) -> Any:
-        radius = self._summed(node, terms.radius, terms)
-        if node.kind != "float":
-            return radius
-        count = terms.value.size // max(total.size, 1)
-        return radius + _sum_rounding(count, total, self._summed(node, np.abs(terms.value), terms))
+        rule = REDUCERS[node.op].radius
+        if _is_exact([x]) and (rule is None or node.kind != "float"):
+            return np.float64(0)
+        radius = self._monotonic_radius(node, value, [x]) if rule is None else rule(np, fold, *x)
+        unknown = np.broadcast_to(np.isinf(x.radius), x.value.shape).any(-1 if value.ndim else None)
+        return np.where(unknown.reshape(value.shape), np.inf, radius)
 
     @staticmethod
     def _choice_radius(value: Any, condition: Bounded, chosen: Bounded, otherwise: Bounded) -> Any:
@@ -228,7 +195,7 @@ class BoundedEvaluator(Evaluator):
         return np.where(condition.radius > 0, either, radius)
 
     def _doubt(self, node: Node, inputs: list[Bounded]) -> Any:
-        if node.op in COMPARISONS:
+        if PRIMITIVES[node.op].compares:
             return _comparison_doubt(node, *inputs)
         doubts = [np.asarray(each.radius > 0) for each in inputs]
         if node.op not in ("and", "or"):

@@ -6,9 +6,12 @@ from typing import Any
 import torch
 
 from opkiln._graph.plain_ops import PlainOps
+from opkiln._graph.primitives import PRIMITIVES, USUAL_NATIVES
 
 
 class TorchOps(PlainOps):
+    natives = frozenset({*USUAL_NATIVES, *(name for name in PRIMITIVES if hasattr(torch, name))})
+
     def __init__(self, device: str) -> None:
         self._device = torch.device(device)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from opkiln._families import Family
 
 if TYPE_CHECKING:
-    from opkiln._lowering.library import LibrarySource
+    from opkiln._lowering.library import Export
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,10 +17,10 @@ class SimtFamily(Family):
 
     folder = "simt"
 
-    def _prelude(self, source: LibrarySource) -> list[str]:
+    def _prelude(self, exports: list[Export]) -> list[str]:
         return ['#include "simt.h"']
 
-    def _pieces(self, source: LibrarySource) -> dict[str, int]:
+    def _pieces(self, exports: list[Export]) -> dict[str, int]:
         from opkiln._families.simt.library import pieces
 
-        return pieces(source.routines)
+        return pieces(exports)

@@ -4,11 +4,11 @@ import math
 import struct
 
 from opkiln._dtypes import INTEGER_RANGES
-from opkiln._lowering.c_text import INFIX, literal
+from opkiln._families.reducers import binary
+from opkiln._lowering.c_text import literal, operator
 from opkiln._lowering.instructions import Instruction
 
 TYPES = {"f32": "float", "i32": "int32_t", "i64": "int64_t", "bool": "bool"}
-_WRAPPING = frozenset({"add", "sub", "mul", "shift_left"})  # signed overflow is undefined in C++
 _OWN_FUNCTIONS = frozenset({"maximum", "minimum", "sign", "sigmoid"})
 _QUICK_FUNCTIONS = frozenset({"exp", "sigmoid"})
 _LIBRARY_NAMES = {"abs": "fabs", "round": "rint"}
@@ -36,19 +36,13 @@ def arithmetic(instruction: Instruction, quick: bool) -> str:
     first = names[0]
     if instruction.type in ("i32", "i64"):
         negated = f"({type})(0 - (u{type}){first})"
-        if op in _WRAPPING:
-            return f"({type})((u{type}){first} {INFIX[op]} (u{type}){names[1]})"
+        if len(names) == 2:
+            return binary(op, instruction.type, *names)
         if op in ("neg", "abs"):
             return negated if op == "neg" else f"{first} < 0 ? {negated} : {first}"
-    if op in INFIX:
-        return f"{first} {INFIX[op]} {names[1]}"
+    if spelling := operator(instruction):
+        return spelling.format(*names)
     match op:
-        case "neg":
-            return f"-{first}"
-        case "not":
-            return f"{'!' if type == 'bool' else '~'}{first}"
-        case "where":
-            return "{} ? {} : {}".format(*names)
         case "require":
             return f"{names[1]} ? {first} : {constant('nan', 'f32')}"
         case "convert" | "to_float":

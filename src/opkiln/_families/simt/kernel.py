@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 
 from opkiln._dtypes import SIZES
 from opkiln._families.host import HostCode, dtype_name
+from opkiln._families.reducers import struct_name
 from opkiln._families.simt.design import Design, Sweep
 from opkiln._families.simt.expressions import TYPES, arithmetic, constant
 from opkiln._graph.nodes import ELEMENT, REDUCTIONS, UNIFORM
@@ -85,7 +86,7 @@ class KernelCode:
         return TYPES[instruction.type]
 
     def fold_type(self, reduction: Instruction) -> str:
-        return f"okl_fold<OKL_{reduction.op.upper()}, {self.type(reduction)}>"
+        return f"okl_fold<{struct_name(reduction)}>"
 
     def folds(self, reductions: Iterable[Instruction]) -> str:
         return ", ".join(f"{each.name}_fold" for each in reductions)
@@ -100,6 +101,8 @@ class KernelCode:
             case "load":
                 number = instruction.attribute[0]
                 return f"okl_load_one<{self.dtype(number)}>({self.address(number)}, {self.last_arguments(number)})"
+            case "copy_number":
+                return f"worker.copy_number(first_row + worker.team, {', '.join(map(str, instruction.attribute))})"
             case "splat" if instruction in self._value_slots:
                 word = f"worker.value_{'i64' if instruction.type == 'i64' else 'i32'}({self._value_slots[instruction]})"
                 return f"okl_float({word})" if instruction.type == "f32" else word

@@ -40,7 +40,8 @@ class _Routine:
         code = KernelCode(self._design, self.host, number, general, varying)
         text = templates.render("simt/kernel.j2", k=code, struct=_NAME, **self._context)
         # SYCL finds kernels by name across all the libraries of a process, so a name must stand for one text.
-        stem = f"okl_general{number}" if general else f"{self.export.symbol}_vector{number}"
+        symbol, label = self.export.symbol, self.export.label
+        stem = f"okl_{label}_general{number}" if general else f"{symbol}_{label}_vector{number}"
         name = f"{stem}_{key_of(text)[:10]}"
         columns = sum(step.slots * step.pack for step in code.steps)
         work = sum(len(sweep.body) + len(sweep.reductions) + len(sweep.stores) for sweep in code.sweeps)
@@ -48,7 +49,7 @@ class _Routine:
         return _Struct(name, text.replace(_NAME, name), cost)
 
     def piece(self) -> tuple[str, int]:
-        symbol, title, routine, _ = self.export
+        symbol, title, routine, *_ = self.export
         kernels = [
             (self.kernel(number, general=False) if kernel.loops else None, self.generals[number])
             for number, kernel in enumerate(routine.kernels)

@@ -6,34 +6,35 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from opkiln._build import templates
-from opkiln._errors import OpNotImplementedError
 from opkiln._families import Family
 from opkiln._graph.nodes import ancestors
 
 if TYPE_CHECKING:
-    from opkiln._language.definition import Definition
+    from opkiln._language.definition import Definition, Variant
     from opkiln._lowering.library import Export, LibrarySource
 
 # An op this small needs under 64 KiB even if no value, forward or backward, ever gives up its tile.
 _SURELY_FITS_NODES, _SURELY_FITS_BYTES = 120, 180_000
+_SUPPLIED = ("maximum", "minimum", "near_angle")  # by the family itself, for every chip
 
 
 @dataclass(frozen=True, kw_only=True)
 class TileFamily(Family):
     memory_bytes: int  # what a core's kernel may use of on-chip memory
+    natives: tuple[str, ...] = ("abs", "exp", "floor", "log", "round", "sqrt", "sum", "amax", "amin")
 
     folder = "tile"
 
-    def _prelude(self, source: LibrarySource) -> list[str]:
+    def _prelude(self, exports: list[Export]) -> list[str]:
         from opkiln._families.host import HostCode
 
-        has_sums = any(HostCode(export.routine).has_sums for export in source.routines)
+        has_sums = any(HostCode(export.routine).has_sums for export in exports)
         return ['#include "kernel.h"'] + ['#include "sums.h"'] * has_sums
 
-    def _pieces(self, source: LibrarySource) -> dict[str, int]:
+    def _pieces(self, exports: list[Export]) -> dict[str, int]:
         from opkiln._lowering.sharing import by_lines
 
-        return by_lines(map(self._routine, source.routines))
+        return by_lines(map(self._routine, exports))
 
     def _routine(self, export: Export) -> str:
         from opkiln._families.host import HostCode
@@ -44,26 +45,35 @@ class TileFamily(Family):
         return templates.render(
             "tile/routine.j2",
             symbol=export.symbol,
+            label=export.label,
             title=c_text.comment(export.title),
             routine=export.routine,
             host=host,
-            code=TileCode(export.routine, host, self.memory_bytes),
+            code=TileCode(export.routine, host, self.memory_bytes, self.natives),
         )
 
-    def _lacks(self, definition: Definition) -> str | None:
-        if reason := super()._lacks(definition):
-            return reason
-        variant = definition.standard_variants[0]
-        size = len(ancestors(definition.program(variant.structure).roots))
-        if size <= _SURELY_FITS_NODES and self.memory_bytes >= _SURELY_FITS_BYTES:
-            return None
+    def _legal(self, source: LibrarySource) -> list[Export]:
+        return source.legal((*self.natives, *_SUPPLIED))
+
+    def _check(self, exports: list[Export]) -> None:
         from opkiln._families.host import HostCode
         from opkiln._families.tile.dialect import TileCode
+
+        for export in exports:
+            TileCode(export.routine, HostCode(export.routine), self.memory_bytes, self.natives)
+
+    def _may_refuse(self, definition: Definition) -> bool:
+        size = len(ancestors(definition.program(definition.standard_variants[0].structure).roots))
+        return size > _SURELY_FITS_NODES or self.memory_bytes < _SURELY_FITS_BYTES or super()._may_refuse(definition)
+
+    def _serial_reason(self, definition: Definition, variant: Variant) -> str | None:
+        from opkiln._families.tile.operations import is_serial
         from opkiln._lowering.library import lower
 
-        try:
-            for export in lower(definition, [variant]).routines:
-                TileCode(export.routine, HostCode(export.routine), self.memory_bytes)
-        except OpNotImplementedError as error:
-            return str(error)
-        return None
+        names = {
+            reduction.op + " of integers" * (reduction.op in self.natives)
+            for export in lower(definition, [variant]).routines
+            for reduction in export.routine.reductions
+            if is_serial(reduction, self.natives)
+        }
+        return "; ".join(f"{name} has no tuned form on this chip" for name in sorted(names)) or None

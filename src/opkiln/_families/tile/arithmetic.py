@@ -89,8 +89,8 @@ class Arithmetic:
         self.listing.add(f"chip.{name}({slots});", result, *arguments, self.count, may_overwrite_input=True)
         return result
 
-    def unary(self, name: str, x: Number) -> Tile:
-        return self._call(name, "f32", self.tile(x))
+    def function(self, name: str, *inputs: Number) -> Tile:
+        return self._call(name, "f32", *map(self.tile, inputs))
 
     def binary(self, name: str, a: Number, b: Number) -> Tile:
         first, second = self.tile(a), self.tile(b)
@@ -119,9 +119,6 @@ class Arithmetic:
         if isinstance(subtracted, Scalar) and subtracted.type == "f32":
             return self.add(a, self.neg(subtracted))
         return self.binary("sub", a, subtracted)
-
-    def div(self, a: Number, b: Number) -> Tile:
-        return self._call("div", "f32", self.tile(a), self.tile(b))
 
     def bitwise(self, name: str, a: Number, b: Number) -> Tile:
         return self._call(f"bit_{name}", "i32", self.tile(a), self.tile(b))

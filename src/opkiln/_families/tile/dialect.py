@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
+from collections.abc import Collection
 from typing import NamedTuple, cast
 
-from opkiln._dtypes import INTEGER_RANGES, SIZES
+from opkiln._dtypes import SIZES
 from opkiln._errors import OpNotImplementedError
 from opkiln._families.host import DEVICE_TYPES, HostCode
-from opkiln._families.tile import operations, transfers
+from opkiln._families.reducers import struct_name
 from opkiln._families.tile.arithmetic import Arithmetic, Condition, Number, Scalar, Value, constant
 from opkiln._families.tile.listing import Line, Listing, Tile
+from opkiln._families.tile.operations import accumulate, compute, reduced
+from opkiln._families.tile.transfers import lane_bytes, narrow, raw_tile, widened
 from opkiln._graph.nodes import ELEMENT, ROW, UNIFORM
+from opkiln._graph.primitives import REDUCERS
 from opkiln._lowering.instructions import Instruction
 from opkiln._lowering.schedule import Kernel, Loop, Routine, Store
 
@@ -23,11 +26,6 @@ _SPARE_BYTES = 256  # left over, for a chip that needs a small buffer of another
 _LANE_MULTIPLE = 64
 _MOST_LANES = 16384
 _MOST_PAIRED_LANES = 8128
-
-_IDENTITIES: dict[str, dict[str, float]] = {
-    "f32": {"sum": 0.0, "amax": -math.inf, "amin": math.inf},
-    "i64": {"sum": 0, "amax": INTEGER_RANGES["int64"][0], "amin": INTEGER_RANGES["int64"][1]},
-}
 
 
 class Region(NamedTuple):
@@ -50,8 +48,10 @@ class Sweep(NamedTuple):
 
 
 class KernelCode:
-    def __init__(self, routine: Routine, kernel: Kernel, slots: dict[Instruction, int]) -> None:
-        self._routine, self._slots = routine, slots
+    def __init__(
+        self, routine: Routine, kernel: Kernel, slots: dict[Instruction, int], natives: Collection[str]
+    ) -> None:
+        self._routine, self._slots, self._natives = routine, slots, natives
         self._listing = listing = Listing()
         self._values: dict[Instruction, Value] = {}
         self._rows = Arithmetic(listing, ROW)
@@ -67,20 +67,16 @@ class KernelCode:
             self._compute(self._rows, kernel.before)
             self.sweeps = [self._sweep(n, loop, bodies[n]) for n, loop in enumerate(kernel.loops)]
             for total in kernel.row_totals:
-                operations.accumulate(self._rows, total.op, self._running[total], self._number(total.inputs[0]))
+                accumulate(self._rows, total, self._running[total], self._number(total.inputs[0]))
             self.rows_end = listing.section()
             self.row_stores = self._regions([store.operand for store in kernel.stores], "o")
             for store, region in zip(kernel.stores, self.row_stores, strict=True):
                 self._store(self._rows, store, region)
             self.row_puts = listing.section()
         for total in kernel.totals:
-            listing.add(f"core.store_total<{self._fold(total)}>({routine.totals[total]}, {{}});", self._running[total])
+            listing.add(f"core.store_total<{struct_name(total)}>({routine.totals[total]}, {{}});", self._running[total])
         self.job_end = listing.section()
         self.pools = listing.allocate()
-
-    @staticmethod
-    def _fold(reduction: Instruction) -> str:
-        return f"OKL_{reduction.op.upper()}, {DEVICE_TYPES[reduction.type]}"
 
     def _regions(self, numbers: list[int], prefix: str) -> list[Region]:
         regions, start = [], 0
@@ -88,7 +84,7 @@ class KernelCode:
             operand = self._routine.operands[number]
             name = prefix + operand.name[1:]
             regions.append(Region(number, name, start, SIZES[operand.buffer.dtype], operand.lanes))
-            start += transfers.lane_bytes(operand) if operand.level == ELEMENT else _ROW_TILE_BYTES
+            start += lane_bytes(operand) if operand.level == ELEMENT else _ROW_TILE_BYTES
         return regions
 
     def _load_regions(self, bodies: list[list[Instruction]]) -> list[Region]:
@@ -111,7 +107,9 @@ class KernelCode:
             read = f"core.job.value_{'i64' if type == 'i64' else 'i32'}({self._slots[instruction]})"
             self._listing.add(f"{declared} {f'okl_as_float({read})' if type == 'f32' else read};")
         elif instruction.is_total:
-            self._listing.add(f"{declared} core.total<{self._fold(instruction)}>({self._routine.totals[instruction]});")
+            self._listing.add(
+                f"{declared} core.total<{struct_name(instruction)}>({self._routine.totals[instruction]});"
+            )
         else:
             once = Arithmetic(self._listing, UNIFORM)
             self._compute(once, [instruction])
@@ -127,27 +125,32 @@ class KernelCode:
         for each in instructions:
             if each.op == "load":
                 operand = self._routine.operands[each.attribute[0]]
-                raw = transfers.raw_tile(m, operand)
+                raw = raw_tile(m, operand)
                 self._listing.add(
                     f"core.load_rows<{SIZES[operand.buffer.dtype]}>({each.attribute[0]}, {{}}, {m.span});", raw
                 )
-                [self._values[each]] = transfers.widened(m, operand, raw)
+                [self._values[each]] = widened(m, operand, raw)
+            elif each.op == "copy_number":
+                arguments = ", ".join(map(str, each.attribute))
+                self._values[each] = m.each_lane(
+                    "i64", f"core.job.copy_number(core.first_row() + lane, {arguments})", []
+                )
             elif each.op == "column":
                 self._values[each] = column = m.new("i32")
                 self._listing.add(
                     "core.number_columns({});" if m.level == ELEMENT else f"chip.fill({{}}, 0, {m.count});", column
                 )
             else:
-                self._values[each] = operations.compute(m, each, [self._values[source] for source in each.inputs])
+                self._values[each] = compute(m, each, [self._values[source] for source in each.inputs])
 
     def _start_reduction(self, reduction: Instruction, span: str) -> Tile:
         rows = Arithmetic(self._listing, ROW)
         rows.span, rows.count = span, f"{span}.count"
-        return rows.tile(constant(reduction.type, _IDENTITIES[reduction.type][reduction.op]))
+        return rows.tile(constant(reduction.type, REDUCERS[reduction.op].start(reduction.type == "f32")))
 
     def _store(self, m: Arithmetic, store: Store, region: Region) -> None:
         values = [(each, self._values[each]) for each in store.values]
-        transfers.narrow(m, store.operand, self._routine.operands[store.operand], values, region.name)
+        narrow(m, store.operand, self._routine.operands[store.operand], values, region.name)
 
     def _sweep(self, number: int, loop: Loop, body: list[Instruction]) -> Sweep:
         listing = self._listing
@@ -166,18 +169,16 @@ class KernelCode:
     def _step(self, loop: Loop, body: list[Instruction], loads: dict[int, Region], stores: list[Region]) -> None:
         """A value is widened just before its first use and stored as soon as it is known, so that few are live."""
         m = Arithmetic(self._listing, ELEMENT)
-        widened: dict[int, list[Value]] = {}
+        lanes_of: dict[int, list[Value]] = {}
 
         def fetch(instructions: tuple[Instruction, ...]) -> None:
             for each in instructions:
                 if each.op == "load" and each.level == ELEMENT:
                     number, lane = each.attribute
-                    if number not in widened:
+                    if number not in lanes_of:
                         operand = self._routine.operands[number]
-                        widened[number] = transfers.widened(
-                            m, operand, transfers.raw_tile(m, operand, loads[number].name)
-                        )
-                    self._values[each] = widened[number][lane]
+                        lanes_of[number] = widened(m, operand, raw_tile(m, operand, loads[number].name))
+                    self._values[each] = lanes_of[number][lane]
 
         computed = dict.fromkeys(each for each in body if each.op != "load")
 
@@ -196,14 +197,14 @@ class KernelCode:
                 self._compute(m, [instruction])
             for reduction in reductions[instruction]:
                 fetch(reduction.inputs)
-                part = operations.reduced(m, reduction.op, self._number(reduction.inputs[0]))
-                operations.accumulate(self._rows, reduction.op, self._running[reduction], part)
+                part = reduced(m, reduction, self._number(reduction.inputs[0]), self._natives)
+                accumulate(self._rows, reduction, self._running[reduction], part)
             for store, region in stored[instruction]:
                 fetch(store.values)
                 self._store(m, store, region)
 
     def _bytes_per_lane(self, regions: list[Region]) -> int:
-        return sum(transfers.lane_bytes(self._routine.operands[region.operand]) for region in regions)
+        return sum(lane_bytes(self._routine.operands[region.operand]) for region in regions)
 
     def buffer_bytes(self, lanes: int) -> tuple[int, int, int]:
         """One of the two buffers for copies in, one of the two for copies out, and the tiles between them."""
@@ -231,8 +232,8 @@ class KernelCode:
 class TileCode:
     """`lanes` is how many elements a step takes: the most for which every kernel fits on the chip."""
 
-    def __init__(self, routine: Routine, host: HostCode, memory_bytes: int) -> None:
-        self.kernels = [KernelCode(routine, kernel, host.slots[n]) for n, kernel in enumerate(routine.kernels)]
+    def __init__(self, routine: Routine, host: HostCode, memory_bytes: int, natives: Collection[str]) -> None:
+        self.kernels = [KernelCode(routine, kernel, host.slots[n], natives) for n, kernel in enumerate(routine.kernels)]
         most = _MOST_PAIRED_LANES if any(operand.lanes > 1 for operand in routine.operands) else _MOST_LANES
         for lanes in range(most, 0, -_LANE_MULTIPLE):
             needed = max(kernel.memory_bytes(lanes) for kernel in self.kernels)

@@ -1,24 +1,19 @@
 """Each instruction of the lowering, as arithmetic on tiles."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import cast
 
 from opkiln._dtypes import INTEGER_RANGES, SIZES
-from opkiln._families.tile import maths
+from opkiln._families.reducers import struct_name
 from opkiln._families.tile.arithmetic import Arithmetic, Condition, Number, Scalar, Value
 from opkiln._families.tile.listing import Tile
-from opkiln._graph.nodes import COMPARISONS, ELEMENT, ROW
-from opkiln._lowering.c_text import INFIX
+from opkiln._graph.nodes import ELEMENT, ROW
+from opkiln._graph.primitives import PRIMITIVES, REDUCERS
 from opkiln._lowering.instructions import Instruction
 
-_LANE_EXPRESSIONS = {op: f"{{}} {sign} {{}}" for op, sign in INFIX.items()}
-_LANE_EXPRESSIONS |= {"neg": "-{}", "not": "~{}", "convert": "{}", "abs": "okl_abs({})", "sign": "okl_sign({})"}
-_LANE_EXPRESSIONS |= {
-    "maximum": "okl_fold<OKL_AMAX, int64_t>({}, {})",
-    "minimum": "okl_fold<OKL_AMIN, int64_t>({}, {})",
-}
-_LANE_EXPRESSIONS |= {"where": "{} > 0.5f ? {} : {}"}
+_LANE_EXPRESSIONS = {"convert": "{}", "where": "{} > 0.5f ? {} : {}"}  # where they are not the table's
+_ARITHMETIC = ("add", "sub", "mul", "neg")  # Arithmetic's own methods, for either type
 _BELOW_2_TO_THE = {"i32": 2.0**31 - 128, "i64": 2.0**63 - 2.0**39}  # the largest float that each type holds
 
 
@@ -36,19 +31,47 @@ def compute(m: Arithmetic, instruction: Instruction, inputs: Sequence[Value]) ->
         return _saturated(m, numbers[0], type, instruction.attribute)
     if "i64" in (type, worked_on) or op == "quotient":
         lanes = [m.flags(inputs[0]), *numbers[1:]] if op == "where" else numbers
+        function = f"okl_{op}<int64_t>({', '.join(['{}'] * len(lanes))})"
+        expression = _LANE_EXPRESSIONS.get(op) or PRIMITIVES[op].c or function
         if type == "bool":  # bisheng casts no bool to a float
-            return m.from_flags(m.each_lane("f32", f"{_LANE_EXPRESSIONS[op]} ? 1.0f : 0.0f", lanes))
-        return m.each_lane(type, _LANE_EXPRESSIONS[op], lanes)
+            return m.from_flags(m.each_lane("f32", f"{expression} ? 1.0f : 0.0f", lanes))
+        return m.each_lane(type, expression, lanes)
     if op == "where":
         return m.where(inputs[0], numbers[1], numbers[2])
+    if op in _ARITHMETIC:
+        return cast(Number, getattr(m, op)(*numbers))
     if worked_on == "i32":
         return _integer(m, instruction, numbers)
-    if op in COMPARISONS:
+    if type == "bool":
         return Condition("EQ" if op == "ne" else op.upper(), numbers[0], numbers[1], negated=op == "ne")
     if op == "narrow":
         narrow = m.converted("from_float", instruction.attribute, m.tile(numbers[0]), m.new("f32"))
         return m.converted("to_float", instruction.attribute, narrow, m.new("f32"))
-    return maths.FUNCTIONS[op](m, *numbers) if op in maths.FUNCTIONS else m.unary(op, numbers[0])
+    match op:
+        case "fma":
+            return m.add(m.mul(*numbers[:2]), numbers[2])
+        case "maximum" | "minimum":
+            return _extreme(m, op, *numbers)
+        case "near_angle":
+            return _near_angles(m, numbers[0])
+    return m.function(op, *numbers)
+
+
+def _extreme(m: Arithmetic, op: str, a: Number, b: Number) -> Tile:
+    """By comparisons, as what vendors' own maximum and minimum do with NaN is undocumented."""
+    if not isinstance(a, Tile):
+        a, b = b, a
+    a = m.tile(a)
+    other = m.where(Condition("EQ", a, a), b, a)  # a failed comparison then gives NaN, whichever it was
+    return m.where(Condition({"maximum": "GT", "minimum": "LT"}[op], a, b), a, other)
+
+
+def _near_angles(m: Arithmetic, x: Number) -> Tile:
+    """The same angles, with whole turns taken off those that are too large for float arithmetic to do it."""
+    angles, largest = m.mul(x, 1.0), Tile("f32", ROW if m.level == ELEMENT else m.level)
+    m.listing.add("chip.reduce<OKL_AMAX>({}, {}, {});", largest, m.function("abs", angles), m.span)
+    m.listing.add("core.shorten_angles({}, {}, {});", angles, largest, m.span)
+    return angles
 
 
 def _logic(m: Arithmetic, op: str, type: str, inputs: Sequence[Value]) -> Value:
@@ -57,7 +80,7 @@ def _logic(m: Arithmetic, op: str, type: str, inputs: Sequence[Value]) -> Value:
         return first._replace(negated=not first.negated) if isinstance(first, Condition) else _not(m, m.flags(first))
     if op == "convert":
         return m.flags(first) if type == "f32" else m.truncated(m.flags(first), type)
-    if op in COMPARISONS or op == "xor":
+    if op == "xor" or PRIMITIVES[op].compares:
         test = op.upper() if op in ("lt", "le") else "EQ"
         return Condition(test, m.flags(first), m.flags(inputs[1]), negated=op in ("ne", "xor"))
     if op == "where":
@@ -73,8 +96,6 @@ def _not(m: Arithmetic, flags: Number) -> Condition:
 def _integer(m: Arithmetic, instruction: Instruction, inputs: Sequence[Number]) -> Value:
     op, a, b = instruction.op, inputs[0], inputs[-1]
     match op:
-        case "add" | "sub" | "mul" | "neg":
-            return maths.FUNCTIONS[op](m, *inputs)
         case "maximum" | "minimum":
             return m.binary(op, a, b)
         case "abs":
@@ -120,29 +141,33 @@ def _saturated(m: Arithmetic, x: Number, type: str, dtype: str) -> Tile:
     return m.each_lane(type, _LANE_EXPRESSIONS["where"], [m.flags(too_large), Scalar(type, "INT64_MAX"), whole])
 
 
-def reduced(m: Arithmetic, op: str, x: Number) -> Tile:
+def is_serial(reduction: Instruction, natives: Collection[str]) -> bool:
+    return reduction.attribute == ELEMENT and (reduction.type == "i64" or reduction.op not in natives)
+
+
+def reduced(m: Arithmetic, reduction: Instruction, x: Number, natives: Collection[str]) -> Tile:
     """One value for each row of the span."""
 
-    def fold(op: str, source: Tile) -> Tile:
+    def fold(call: str, source: Tile) -> Tile:
         result = Tile(source.type, ROW)
-        owner = "core.reduce_integers" if source.type == "i64" else "chip.reduce"
-        m.listing.add(f"{owner}<OKL_{op.upper()}>({{}}, {{}}, {{}});", result, source, m.span)
+        m.listing.add(f"{call}({{}}, {{}}, {{}});", result, source, m.span)
         return result
 
-    assert m.level == ELEMENT
-    source = m.tile(x)
-    if op == "sum" or source.type == "i64":
-        return fold(op, source)
-    nan_or_zero = fold("sum", m.where(Condition("EQ", source, source), 0.0, source))
-    return Arithmetic(m.listing, ROW).add(fold(op, source), nan_or_zero)
+    source, tuned = m.tile(x), f"chip.reduce<OKL_{reduction.op.upper()}>"
+    if is_serial(reduction, natives):
+        return fold(f"core.reduce_serially<{struct_name(reduction)}>", source)
+    if not REDUCERS[reduction.op].selects:
+        return fold(tuned, source)
+    nan_or_zero = fold("chip.reduce<OKL_SUM>", m.where(Condition("EQ", source, source), 0.0, source))
+    return Arithmetic(m.listing, ROW).add(fold(tuned, source), nan_or_zero)
 
 
-def accumulate(m: Arithmetic, op: str, running: Tile, x: Number) -> None:
+def accumulate(m: Arithmetic, reduction: Instruction, running: Tile, x: Number) -> None:
+    combine = REDUCERS[reduction.op].combine
     if running.type == "i64":
-        folded = f"okl_fold<OKL_{op.upper()}, int64_t>(chip.get<int64_t>({{}}, lane), chip.get<int64_t>({{}}, lane))"
+        folded = f"{struct_name(reduction)}::combine(chip.get<int64_t>({{}}, lane), chip.get<int64_t>({{}}, lane))"
         m.listing.add(f"OKL_EACH_LANE({m.span}) chip.set<int64_t>({{}}, lane, {folded});", running, running, m.tile(x))
-    elif op == "sum":
-        m.listing.add("chip.add<float>({}, {}, {}, {});", running, running, m.tile(x), m.count)
+    elif combine.c:
+        m.listing.add(f"chip.{combine.name}<float>({{}}, {{}}, {{}}, {{}});", running, running, m.tile(x), m.count)
     else:
-        extreme = maths.maximum if op == "amax" else maths.minimum
-        m.listing.add("chip.move({}, {}, {});", running, extreme(m, running, x), m.count)
+        m.listing.add("chip.move({}, {}, {});", running, _extreme(m, combine.name, running, x), m.count)
