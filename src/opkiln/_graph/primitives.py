@@ -1,7 +1,8 @@
 """The table: all that opkiln knows of each primitive and each reducer.
 
 A new entry needs no other edit. It appears in opkiln.lang, is differentiated, runs on every backend and in every
-fallback, and has a tolerance in the selftest. tests/test_primitives.py then asks for its reference.
+fallback, and has a tolerance in the selftest.
+tests/test_primitives.py compares it with torch's function of its name.
 """
 
 from __future__ import annotations
@@ -243,6 +244,19 @@ define("log1p", FLOAT, lambda g, y, x: g / (x + 1),
        doc="log(1 + x), which keeps its digits near 0.")
 
 
+def _log2(x: Term) -> Term:
+    """Exact at powers of two, as exponents are found by floor(log2(x))."""
+    y = log(x) * (1 / math.log(2))
+    gap = nearest(y) - y
+    is_whole = absolute(gap) <= absolute(y) * (2.0**-51 if x.algebra.is_double else 2.0**-22)
+    return y + stop_gradient(where(is_whole, gap, 0))
+
+
+define("log2", FLOAT, lambda g, y, x: g / (x * math.log(2)),
+       error=Error(7), numpy=lambda np, x: np.log2(x), expand=_log2, cost=32,
+       doc="The logarithm to base 2; NaN below 0. It is exact at powers of two.")
+
+
 def _tanh(x: Term) -> Term:
     grown = expm1(_at_most(x, 10) * 2)
     return grown / (grown + 2)
@@ -327,4 +341,29 @@ define_reducer("amax", combine=maximum, identity=(-math.inf, _LOWEST), vjp=_spli
                doc="The largest value, or NaN if there is one. Ties share the gradient.")
 define_reducer("amin", combine=minimum, identity=(math.inf, _HIGHEST), vjp=_split_among_ties, radius=None,
                doc="The smallest value, or NaN if there is one. Ties share the gradient.")
+
+
+def _product_of_the_others(g: Term, y: Term, x: Term, over: Reduced) -> Term:
+    is_zero = equal(x, 0)
+    nonzero = where(is_zero, 1, x)
+    _, zeros = over.count(is_zero)
+    beside_a_zero = over.reduce("prod", nonzero) * where(over.per_visit(zeros) < 1.5, 1, 0)
+    return over.per_visit(g) * where(is_zero, beside_a_zero, y / nonzero)
+
+
+def _product_radius(np: Any, fold: Callable[[Any], Any], x: Any, radius: Any) -> Any:
+    size, reach = np.abs(x, dtype=float), np.abs(x) + radius
+    if x.dtype.kind != "f":
+        return fold(reach) - fold(size)
+    # Factors may meet in any order, so all that are above 1 may come together, and all that are below.
+    growth = fold(np.where(np.isfinite(x), np.maximum(reach, 1), 1))
+    least = fold(np.where(reach > 0, np.fmin(np.maximum(size - radius, 0), 1), 1))
+    count = x.size // max(growth.size, 1)
+    lost = np.where(least < SMALLEST_NORMAL, SMALLEST_NORMAL * growth, 0)
+    bound = fold(reach) * (1 + count * LAST_PLACE) - fold(size) + lost
+    return np.where(growth > LARGEST, np.inf, np.where(np.isfinite(fold(x)), bound, np.where(lost, np.inf, 0)))
+
+
+define_reducer("prod", combine=mul, identity=(1.0, 1), vjp=_product_of_the_others, radius=_product_radius,
+               doc="The product. An element's gradient is the product of the others, even if some are zero.")
 # fmt: on
