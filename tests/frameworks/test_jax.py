@@ -17,6 +17,7 @@ import opkiln
 from framework_cases import CASES, FLOATS, assert_matches, rounded
 from opkiln import lang as kl
 from opkiln import ops
+from table_cases import check_fallback
 
 
 def rms_norm(x, weight, eps):
@@ -244,6 +245,10 @@ def test_plain_ops_cover_the_language_and_warn_once(allow_fallback, monkeypatch,
     assert len(warned) == 1
     with pytest.raises(opkiln.ArgumentError, match="jax_enable_x64 for the integer 1099511627776"):
         jax.eval_shape(lambda *arrays: op(*arrays, 1.5, 2**40, True), *everythings_arrays())
+
+
+def test_the_fallback_has_every_entry_of_the_table(monkeypatch):
+    check_fallback(lambda function, *arrays: with_gradients(function)(*map(array, arrays)), monkeypatch)
 
 
 def test_a_function_traced_here_is_plain_ops_on_other_platforms(allow_fallback, monkeypatch):

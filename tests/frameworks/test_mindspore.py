@@ -22,6 +22,7 @@ from framework_cases import CASES, FLOATS, assert_matches, rounded
 from opkiln import lang as kl
 from opkiln.adapter import adapter_for
 from opkiln.mindspore import AdamW
+from table_cases import check_fallback
 
 ROOT = Path(__file__).parents[2]
 
@@ -321,6 +322,13 @@ def test_the_fallback_covers_the_language(jit, allow_fallback, monkeypatch):
         return smooth, ops.minimum(x, 0.5) + ops.maximum(x, n_float) + x, chosen, swapped
 
     same(actual[4:], both_passes(in_mindspore, [x])[4:])
+
+
+def test_the_fallback_has_every_entry_of_the_table(monkeypatch):
+    def as_arrays(function, *arrays):
+        return [found.asnumpy() for found in both_passes(function, [tensor(array) for array in arrays])]
+
+    check_fallback(as_arrays, monkeypatch)
 
 
 def test_the_fallback_splits_16_bit_tensors(allow_fallback, monkeypatch):

@@ -20,6 +20,7 @@ import opkiln
 from framework_cases import CASES, FLOATS, assert_matches, rounded
 from opkiln import lang as kl
 from opkiln import ops
+from table_cases import check_fallback
 
 RANDOM = np.random.default_rng()
 
@@ -449,6 +450,17 @@ def test_the_fallback_in_every_dtype(no_kernels, dtype):
             if isinstance(op := getattr(ops, case.op), opkiln.Op):
                 inputs = [tensor(each, dtype) for each in case.arrays(dtype)]
                 assert_agree(no_kernels(op), OWN[case.op], inputs, case.options, GRADIENT_ROUNDINGS.get(case.op, 1))
+
+
+def test_the_fallback_has_every_entry_of_the_table(monkeypatch):
+    def both_passes(function, *arrays):
+        inputs = [tensor(array) for array in arrays]
+        results = function(*inputs)
+        weights = [np.arange(int(result.size)).reshape(result.shape) % 5 / 4 - 0.625 for result in results]
+        loss = sum((result * tensor(w, tracked=False)).sum() for result, w in zip(results, weights, strict=True))
+        return [values(found) for found in (*results, *paddle.grad([loss], inputs))]
+
+    check_fallback(both_passes, monkeypatch)
 
 
 class Block(paddle.nn.Layer):
