@@ -41,6 +41,8 @@ def _chosen(which, values):
 def elementwise_op(names):
     def chosen(which, kind, a, b):
         def value(name):
+            if name is None:
+                return None
             function = getattr(kl, name) if name in kl.__all__ else partial(apply, name)
             return function(*operands(name, a, b)) if kind in PRIMITIVES[name].kinds else None
 
@@ -93,12 +95,15 @@ def check_fallback(both_passes, monkeypatch):
     rows = reducer_data()
     tables = [(elementwise_op, tuple(PRIMITIVES), [elementwise_data()])]
     tables += [
-        (reducer_op, names, [(x, np.ones((2, 1, 5))) for x in (rows, rows[:1], rows[:2])]) for names in REDUCER_GROUPS
+        (reducer_op, names, [(x, np.ones((2, 1, 5))) for x in (rows, rows[[0, 0, 0]], rows[[0, 0, 1]])]) for names in REDUCER_GROUPS
     ]
     for make, names, data in tables:
-        kernel, plain = opkiln.get_builder(make(names), "cpu").load(), without_kernels(make(names))
+        kernel = opkiln.get_builder(make(names), "cpu").load()
         options = [{}, {"of_integers": True}] if make is reducer_op else [{}]
         for (which, name), arrays, chosen in itertools.product(enumerate(names), data, options):
+            # Plain ops are slow one by one, so the other entries are left out. "add" keeps the results' shapes.
+            few = names if make is reducer_op else [other if other in (name, "add") else None for other in names]
+            plain = without_kernels(make(few))
             expected = both_passes(partial(_as_floats, kernel, which, chosen), *arrays)
             with monkeypatch.context() as patch, warnings.catch_warnings():
                 patch.setenv("OPKILN_JIT", "0")

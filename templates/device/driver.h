@@ -259,8 +259,6 @@ __attribute__((noinline, unused)) static int32_t okl_run(const okl_routine &rout
 template <class T> static inline T okl_host_maximum(T a, T b) { return a < b || b != b ? b : a; }
 template <class T> static inline T okl_host_minimum(T a, T b) { return b < a || b != b ? b : a; }
 template <class T> static inline T okl_host_abs(T x) { return x <= 0 ? 0 - x : x; }
-template <class T> static inline T okl_host_sign(T x) { return (T)((x > 0) - (x < 0)); }
-static inline double okl_host_round(double x) { return __builtin_nearbyint(x); }
 
 template <class T> static inline void okl_set_value(int64_t *words, int32_t slot, T value) {
     __builtin_memcpy((char *)words + 4 * slot, &value, sizeof value);

@@ -59,6 +59,11 @@ enum { OKL_AXIS_SIZE, OKL_AXIS_FROM_STRIDE, OKL_AXIS_TO_STRIDE, OKL_AXIS_WORDS }
 
 enum { OKL_FLOAT32, OKL_FLOAT16, OKL_BFLOAT16, OKL_INT8, OKL_UINT8, OKL_INT16, OKL_INT32, OKL_INT64, OKL_BOOL };
 
+/* A NaN in either argument is passed on. */
+template <class T> OKL_DEVICE T okl_maximum(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> OKL_DEVICE T okl_minimum(T a, T b) { return a < b || a != a ? a : b; }
+template <class T> OKL_DEVICE T okl_sign(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : T(0); }
+
 /* One job of a launch. */
 struct okl_job {
     const okl_launch &launch;

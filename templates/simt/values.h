@@ -18,11 +18,6 @@ OKL_DEVICE uint32_t okl_bits(float x) {
     return both.bits;
 }
 
-/* A NaN in either argument is passed on. */
-template <class T> OKL_DEVICE T okl_maximum(T a, T b) { return a > b || a != a ? a : b; }
-template <class T> OKL_DEVICE T okl_minimum(T a, T b) { return a < b || a != a ? a : b; }
-template <class T> OKL_DEVICE T okl_sign(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : T(0); }
-
 /* For results that are rounded to 16 bits: rounding the product costs up to |x| / 2 units in float32's last place. */
 OKL_DEVICE float okl_quick_exp(float x) { return okl_quick_exp2(x * 1.44269504f); }
 OKL_DEVICE float okl_quick_sigmoid(float x) { return okl_quick_reciprocal(1.0f + okl_quick_exp2(x * -1.44269504f)); }

@@ -36,9 +36,6 @@ template <class To, class From> OKL_DEVICE To okl_same_bits(From value) {
 OKL_DEVICE float okl_as_float(int32_t bits) { return okl_same_bits<float>(bits); }
 
 template <class T> OKL_DEVICE T okl_abs(T x) { return x < 0 ? -x : x; }
-template <class T> OKL_DEVICE T okl_sign(T x) { return (x > 0) - (x < 0); }
-template <class T> OKL_DEVICE T okl_maximum(T a, T b) { return a < b || b != b ? b : a; }
-template <class T> OKL_DEVICE T okl_minimum(T a, T b) { return b < a || b != b ? b : a; }
 template <int Fold, class T> OKL_DEVICE T okl_fold(T a, T b) {
     static_assert(Fold == OKL_SUM || Fold == OKL_AMAX || Fold == OKL_AMIN, "the chip has to reduce this one itself");
     return Fold == OKL_SUM ? a + b : Fold == OKL_AMAX ? okl_maximum(a, b) : okl_minimum(a, b);

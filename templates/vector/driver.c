@@ -41,18 +41,6 @@ static const okl_view *view_of(const okl_routine *routine, const int64_t *layout
     return (const okl_view *)(layout + 2 + rank + routine->extent_count + operand * words);
 }
 
-int64_t okl_copy_number(const okl_block *block, int64_t row, const int32_t *operands) {
-    const int64_t *sizes = block->layout + 2;
-    int64_t number = 0;
-    row += block->first_row;
-    for (int64_t axis = block->layout[1] - 1; axis >= 0; row /= sizes[axis--]) {
-        int64_t moves = 0;
-        for (const int32_t *n = operands; *n >= 0; n++) moves |= view_of(block->routine, block->layout, *n)->strides[axis];
-        if (!moves) number = number * sizes[axis] + row % sizes[axis];
-    }
-    return number;
-}
-
 static int64_t element_size(const okl_operand *operand, const okl_view *view) {
     return view->sum_count ? 4 : operand->size;
 }
@@ -201,8 +189,8 @@ static okl_block first_block(const job *j, const okl_word *item, const item_plan
     return (okl_block){
         .rows = 1,
         .width = 1,
-        .routine = j->routine,
         .layout = item->layout,
+        .strides = view_of(j->routine, item->layout, 0)->strides,
         .scalars = item + 1 + j->routine->buffer_count,
         .extents = item->layout + 2 + item->layout[1],
         .totals = (okl_word *)(j->workspace + plan->memory),

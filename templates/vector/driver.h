@@ -19,8 +19,7 @@ typedef struct {
 
 typedef struct {
     int64_t rows, width, first_row, first_column;
-    const struct okl_routine *routine;
-    const int64_t *layout;
+    const int64_t *layout, *strides; /* the item's, and within it the first operand's */
     const okl_rows *operands;
     const okl_word *scalars;
     const int64_t *extents;
@@ -47,7 +46,7 @@ typedef struct {
     int32_t runs_once, kept;
 } okl_kernel;
 
-typedef struct okl_routine {
+typedef struct {
     int32_t buffer_count, scalar_count, extent_count, operand_count, kernel_count, total_count;
     int32_t whole_rows; /* a block never holds part of a row */
     const okl_operand *operands;
@@ -57,8 +56,5 @@ typedef struct okl_routine {
 } okl_routine;
 
 int32_t okl_run(const okl_routine *routine, okl_context *context, int64_t count, const okl_word *items);
-
-/* Numbers from 0 the rows in which all these operands read the same memory. Their list ends with -1. */
-int64_t okl_copy_number(const okl_block *block, int64_t row, const int32_t *operands);
 
 #endif

@@ -36,6 +36,19 @@
         running = okl_fold_##op(running, strip_);                                                    \
     } while (0)
 
+/* Numbers from 0 the rows in which all these operands read the same memory. Their list ends with -1. */
+OKL_OUTLINE int64_t okl_copy_number(const okl_block *block, int64_t row, const int32_t *operands) {
+    const int64_t rank = block->layout[1], *sizes = block->layout + 2;
+    int64_t number = 0;
+    row += block->first_row;
+    for (int64_t axis = rank - 1; axis >= 0; row /= sizes[axis--]) {
+        int64_t moves = 0;
+        for (const int32_t *n = operands; *n >= 0; n++) moves |= block->strides[*n * (OKL_VIEW_WORDS + rank) + axis];
+        if (!moves) number = number * sizes[axis] + row % sizes[axis];
+    }
+    return number;
+}
+
 /* The gradient of a broadcast argument is added to what is there. */
 #define okl_add_two(dtype, address, a, b)                                                            \
     okl_store_two(dtype, address, okl_load(dtype, address) + (a), okl_load(dtype, address + sizeof(okl_raw_##dtype)) + (b))
@@ -53,7 +66,5 @@
 #define okl_host_maximum(a, b) ((a) > (b) || (a) != (a) ? (a) : (b))
 #define okl_host_minimum(a, b) ((a) < (b) || (a) != (a) ? (a) : (b))
 #define okl_host_abs(x) ((x) <= 0 ? 0 - (x) : (x))
-#define okl_host_sign(x) (((x) > 0) - ((x) < 0))
-#define okl_host_round __builtin_nearbyint
 
 #endif

@@ -31,6 +31,7 @@ class Family(ABC):
     natives: tuple[str, ...] = USUAL_NATIVES  # the functions and reducers that the header has
 
     folder: ClassVar[str]  # in opkiln.templates, and in this package
+    _supplied: ClassVar[tuple[str, ...]] = ()  # the functions that the family itself has, on every chip
 
     @abstractmethod
     def _prelude(self, exports: list[Export]) -> list[str]:
@@ -40,15 +41,11 @@ class Family(ABC):
     def _pieces(self, exports: list[Export]) -> dict[str, int]:
         """The texts that are shared out among the files, each with what it costs to compile."""
 
-    def _legal(self, source: LibrarySource) -> list[Export]:
-        """The routines in what this chip has. Raises OpNotImplementedError if they cannot be had."""
-        return source.legal(self.natives)
-
     def _check(self, exports: list[Export]) -> None:  # noqa: B027 (most families have no limit of their own)
         """Raises OpNotImplementedError if the routines do not fit the chip."""
 
     def _may_refuse(self, definition: Definition) -> bool:
-        """False if `_legal` and `_check` surely will not, which is quicker to find out."""
+        """False if the op surely has all its primitives and passes `_check`, which is quicker to find out."""
         return not set(type(self).natives) <= set(self.natives)
 
     def _serial_reason(self, definition: Definition, variant: Variant) -> str | None:
@@ -59,7 +56,7 @@ class Family(ABC):
         from opkiln._families.reducers import structs
         from opkiln._lowering.sharing import shared_evenly
 
-        exports = self._legal(source)
+        exports = source.legal((*self.natives, *self._supplied))
         sum_kernel = f"okl_sum_kernel_{exports[0].label}"
         macros = [("OKL_LAUNCH_WORDS", self.launch_bytes // 8), ("OKL_SUM_KERNEL", sum_kernel), *self.macros]
         head = [f"#define {name} {value}" for name, value in macros]
@@ -89,7 +86,7 @@ class Family(ABC):
             from opkiln._lowering.library import lower
 
             try:
-                self._check(self._legal(lower(definition, definition.standard_variants[:1])))
+                self._check(lower(definition, definition.standard_variants[:1]).legal((*self.natives, *self._supplied)))
             except OpNotImplementedError as error:
                 return str(error)
         return None

@@ -9,8 +9,8 @@ from opkiln._graph.primitives import PRIMITIVES, USUAL_NATIVES
 from opkiln._lowering.instructions import Instruction
 
 HOST_TYPES = {"f64": "double", "i64": "int64_t", "bool": "int"}
-HOST_NATIVES = frozenset(USUAL_NATIVES) - {"rsqrt", "sigmoid"}
-_HOST_HELPERS = frozenset({"maximum", "minimum", "abs", "sign", "round"})  # the rest are C's own
+HOST_NATIVES = frozenset(USUAL_NATIVES) - {"rsqrt", "sigmoid", "sign"}
+_HOST_FUNCTIONS = {op: f"okl_host_{op}" for op in ("maximum", "minimum", "abs")} | {"round": "__builtin_nearbyint"}
 _LONGEST_NAME = 48
 
 
@@ -61,4 +61,4 @@ def host_expression(instruction: Instruction, names: Sequence[str], owner: str =
             return f"{owner}extents[{instruction.attribute}]"
         case "to_float":
             return f"(double){names[0]}"
-    return f"{'okl_host_' if op in _HOST_HELPERS else '__builtin_'}{op}({', '.join(names)})"
+    return f"{_HOST_FUNCTIONS.get(op, f'__builtin_{op}')}({', '.join(names)})"

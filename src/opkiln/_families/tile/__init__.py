@@ -11,11 +11,10 @@ from opkiln._graph.nodes import ancestors
 
 if TYPE_CHECKING:
     from opkiln._language.definition import Definition, Variant
-    from opkiln._lowering.library import Export, LibrarySource
+    from opkiln._lowering.library import Export
 
 # An op this small needs under 64 KiB even if no value, forward or backward, ever gives up its tile.
 _SURELY_FITS_NODES, _SURELY_FITS_BYTES = 120, 180_000
-_SUPPLIED = ("maximum", "minimum", "near_angle")  # by the family itself, for every chip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +23,7 @@ class TileFamily(Family):
     natives: tuple[str, ...] = ("abs", "exp", "floor", "log", "round", "sqrt", "sum", "amax", "amin")
 
     folder = "tile"
+    _supplied = ("maximum", "minimum", "near_angle")
 
     def _prelude(self, exports: list[Export]) -> list[str]:
         from opkiln._families.host import HostCode
@@ -51,9 +51,6 @@ class TileFamily(Family):
             host=host,
             code=TileCode(export.routine, host, self.memory_bytes, self.natives),
         )
-
-    def _legal(self, source: LibrarySource) -> list[Export]:
-        return source.legal((*self.natives, *_SUPPLIED))
 
     def _check(self, exports: list[Export]) -> None:
         from opkiln._families.host import HostCode
