@@ -16,11 +16,11 @@ import opkiln
 from intercepting import with_edited_source
 from opkiln import _registry, _selftest
 from opkiln import lang as kl
-from opkiln._adapters.numpy import NumPyOps
 from opkiln._check import float_error
 from opkiln._cli import main
 from opkiln._dispatch.dispatcher import Dispatcher
 from opkiln._graph.evaluate import Evaluator
+from opkiln._graph.numpy_ops import NumPyOps
 from opkiln._verify.cases import ALL, SMALL, suits, variants_of
 from opkiln._verify.data import Maker
 from opkiln._verify.quick import first_use_failure

@@ -1,6 +1,6 @@
 """All that an adapter for another framework needs. docs/adapters.md is the guide."""
 
-from opkiln._graph.evaluate import PlainOps
+from opkiln._graph.plain_ops import PlainOps
 from opkiln._runtime.adapter import Adapter, Device, TensorInfo, adapter_for
 from opkiln._runtime.recording import Recording
 from opkiln._runtime.shims import Stage

@@ -59,6 +59,11 @@ enum { OKL_AXIS_SIZE, OKL_AXIS_FROM_STRIDE, OKL_AXIS_TO_STRIDE, OKL_AXIS_WORDS }
 
 enum { OKL_FLOAT32, OKL_FLOAT16, OKL_BFLOAT16, OKL_INT8, OKL_UINT8, OKL_INT16, OKL_INT32, OKL_INT64, OKL_BOOL };
 
+/* A NaN in either argument is passed on. */
+template <class T> OKL_DEVICE T okl_maximum(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> OKL_DEVICE T okl_minimum(T a, T b) { return a < b || a != a ? a : b; }
+template <class T> OKL_DEVICE T okl_sign(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : T(0); }
+
 /* One job of a launch. */
 struct okl_job {
     const okl_launch &launch;
@@ -101,6 +106,17 @@ struct okl_job {
             row = outer;
         }
         return at + row * view_word(operand, OKL_STRIDES);
+    }
+
+    /* Numbers from 0 the rows in which all these operands read the same memory. */
+    template <class... Operands> OKL_DEVICE int64_t copy_number(int64_t row, Operands... operands) const {
+        int64_t number = 0;
+        for (int32_t axis = rank - 1; axis >= 0; axis--) {
+            const int64_t size = form_word(OKL_SIZES + axis);
+            if (!(view_word(operands, OKL_STRIDES + axis) | ...)) number = number * size + row % size;
+            row /= size;
+        }
+        return number;
     }
 
     OKL_DEVICE int64_t partial_address(int32_t total, int32_t of_worker) const {

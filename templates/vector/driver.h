@@ -7,7 +7,6 @@
 enum { OKL_FLOAT32, OKL_FLOAT16, OKL_BFLOAT16, OKL_OTHER };   /* how a gradient's sum is stored */
 enum { OKL_READS = 1, OKL_WRITES = 2 };                       /* how a kernel uses an operand */
 enum { OKL_SKIP, OKL_STORE, OKL_ADD };                        /* what becomes of a value written to one */
-enum { OKL_SUM, OKL_AMAX, OKL_AMIN };
 
 /* Sums along a row move from float lanes into a double this often, so long rows lose no accuracy. */
 #define OKL_STRIP 4096
@@ -19,7 +18,8 @@ typedef struct {
 } okl_rows;
 
 typedef struct {
-    int64_t rows, width, first_column;
+    int64_t rows, width, first_row, first_column;
+    const int64_t *layout, *strides; /* the item's, and within it the first operand's */
     const okl_rows *operands;
     const okl_word *scalars;
     const int64_t *extents;
@@ -35,7 +35,8 @@ typedef struct {
 } okl_operand;
 
 typedef struct {
-    uint8_t fold, is_integer;
+    void (*fold)(okl_word *all, okl_word part);
+    okl_word identity;
     int32_t kernel;
 } okl_total;
 

@@ -14,7 +14,7 @@ from opkiln._backend.hooks import DeviceHooks
 from opkiln._backend.opened import device_index, opened
 from opkiln._build.plan import BuildPlan, key_of
 from opkiln._errors import BuildError, CannotBuildError, DeviceError, OpkilnError
-from opkiln._language.definition import Definition
+from opkiln._language.definition import Definition, Variant
 from opkiln._runtime.adapter import Adapter
 from opkiln._runtime.tables import DEVICE_ERROR, DeviceAccess, Launcher
 
@@ -91,6 +91,9 @@ class DeviceBackend(Backend):
 
     def cannot_express(self, definition: Definition) -> str | None:
         return self.hooks.lacks() or self.hooks.family()._lacks(definition)
+
+    def serial_reason(self, definition: Definition, variant: Variant) -> str | None:
+        return self.hooks.family()._serial_reason(definition, variant)
 
     def in_some_order(self, seed: str) -> AbstractContextManager[None]:
         if not self.emulated:

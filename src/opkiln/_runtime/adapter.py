@@ -14,7 +14,7 @@ from opkiln._runtime.descriptors import DTYPE_CODES
 from opkiln._runtime.tables import Maker, Reader, View, place_of
 
 if TYPE_CHECKING:
-    from opkiln._graph.evaluate import PlainOps
+    from opkiln._graph.plain_ops import PlainOps
     from opkiln._runtime.recording import Recording
     from opkiln._runtime.shims import LoadedShim, Stage
 

@@ -62,8 +62,8 @@ class PlainCall(Call):
         """The framework sees these writes for itself."""
 
     def _evaluator(self, sizes: Sequence[Sizes]) -> Evaluator:
-        from opkiln._adapters.numpy import NumPyOps
         from opkiln._graph.evaluate import Evaluator
+        from opkiln._graph.numpy_ops import NumPyOps
 
         arguments, dtypes = self.arguments, self.arguments.variant.dtypes
         ops = NumPyOps() if self._in_numpy else arguments.adapter.plain_ops(arguments.device)

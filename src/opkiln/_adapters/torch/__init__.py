@@ -14,7 +14,7 @@ from opkiln._adapters.torch import autograd, profiling
 from opkiln._adapters.torch.plain import TorchOps
 from opkiln._dispatch.dispatcher import Dispatcher
 from opkiln._errors import ArgumentError
-from opkiln._graph.evaluate import PlainOps
+from opkiln._graph.plain_ops import PlainOps
 from opkiln._runtime.adapter import Adapter, TensorInfo
 from opkiln._runtime.descriptors import DTYPE_CODES
 from opkiln._runtime.recording import Recording
