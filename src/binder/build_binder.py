@@ -84,7 +84,7 @@ def _refusal(compiler: list[str], machine: str) -> str:
 def system_compiler(machine: str) -> tuple[list[str] | None, str]:
     """The first compiler to pass a trial build, or else None and what is wrong with every one."""
     try:
-        named = _settings.c_compiler()
+        named = _settings.command("CC")
     except SettingError as error:
         raise SystemExit(f"opkiln: error: {error}") from None
     triple = f"{machine}-linux-gnu"

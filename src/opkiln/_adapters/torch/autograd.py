@@ -35,6 +35,6 @@ class FusedOp(torch.autograd.Function):
 @cache
 def recorder(op: str) -> Callable[..., Any]:
     """FusedOp.apply under the op's name, which is how torch names a profiler's row and a `grad_fn`."""
-    named: Any = type(FusedOp)(row_of(op), (FusedOp,), {})
+    named: Any = type(row_of(op), (FusedOp,), {})
     # Function.apply's own Python serves torch.func, whose calls do not come here.
-    return super(torch.autograd.Function, named).apply  # type: ignore[no-any-return, misc]
+    return super(torch.autograd.Function, named).apply  # type: ignore[no-any-return]
