@@ -437,3 +437,23 @@ def test_foreign_state_is_neither_a_master_copy_nor_momentum():
     optimizer.load_state_dict({**stored, "state": {0: {"master": torch.zeros(3), "note": "mine"}}})
     optimizer.step()
     assert p.tolist() == [0.5] * 3
+
+
+@pytest.mark.parametrize("master_weights", [False, True])
+def test_experts_that_skip_steps_keep_their_own_counts_in_one_buffer(master_weights):
+    dtypes = [torch.float32, torch.bfloat16 if master_weights else torch.float32] * 15
+    ours = [torch.randn(5).to(dtype).requires_grad_() for dtype in dtypes]
+    theirs = [param.detach().float().clone().requires_grad_() for param in ours]
+    optimizer, reference = optim.AdamW(ours, master_weights=master_weights), torch.optim.AdamW(theirs)
+    buffers = []
+    for _ in range(30):
+        for param, twin in zip(ours, theirs, strict=True):
+            param.grad = None if torch.rand(()) < 0.3 else torch.randn_like(param)
+            twin.grad = None if param.grad is None else param.grad.float()
+        optimizer.step()
+        reference.step()
+        buffers.append({id(counts) for counts in optimizer._step_counts.values()})
+    assert all(held == buffers[-1] for held in buffers[10:])
+    for param, twin in zip(ours, theirs, strict=True):
+        assert optimizer.state[param]["step"] == reference.state[twin]["step"]
+        torch.testing.assert_close(optimizer.state[param].get("master", param), twin)

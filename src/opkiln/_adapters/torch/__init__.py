@@ -51,11 +51,13 @@ def _fits_its_storage(tensor: Any) -> bool:
     if not offset and tensor.is_contiguous():
         return bool(tensor.nbytes <= size)
     last = offset + sum(map(mul, tensor.shape, strides := tensor.stride())) - sum(strides)
-    return bool((last + 1) * tensor.itemsize <= size or not tensor.numel())
+    has_memory = tensor.data_ptr() != offset * tensor.itemsize  # a symbolic zero's storage has a size, but starts at 0
+    return bool(((last + 1) * tensor.itemsize <= size and has_memory) or not tensor.numel())
 
 
 def _why_plain_only(tensor: Any) -> str | None:
-    if _transforms_active() or torch._C._functorch.is_legacy_batchedtensor(tensor):
+    functorch = torch._C._functorch
+    if _transforms_active() or functorch.is_batchedtensor(tensor) or functorch.is_legacy_batchedtensor(tensor):
         return "is used under a torch.func transform, such as vmap"
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
         return "carries a forward-mode gradient"
