@@ -56,7 +56,7 @@ PyObject *hold(batch *b, PyObject *new_reference) {
 }
 
 int truth_of(PyObject *new_reference) {
-    const int truth = new_reference ? PyObject_IsTrue(new_reference) : -1;
+    const int truth = new_reference == Py_True ? 1 : new_reference ? PyObject_IsTrue(new_reference) : -1;
     Py_DecRef(new_reference);
     return truth;
 }
@@ -68,10 +68,10 @@ bool take_integer(PyObject *new_reference, int64_t *value) {
     return *value || !PyErr_Occurred();
 }
 
-PyObject *tuple_of(int32_t count, const int64_t *values, int64_t divisor) {
+PyObject *tuple_of(int32_t count, const int64_t *values, int shift) {
     PyObject *tuple = PyTuple_New(count);
     for (int32_t n = 0; tuple && n < count; n++) {
-        PyObject *value = PyLong_FromLongLong(values[n] / divisor);
+        PyObject *value = PyLong_FromLongLong(values[n] >> shift);
         if (!value) return Py_DecRef(tuple), NULL;
         PyTuple_SetItem(tuple, n, value);
     }

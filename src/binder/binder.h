@@ -9,8 +9,7 @@
 #include "python.h"
 
 /* The fields of the named tuples in _runtime/tables.py, which says what they mean. */
-enum { EXCHANGE_API, EXCHANGE_TYPES, EXCHANGE_IS_RECORDING, EXCHANGE_IS_NEGATED, EXCHANGE_STORAGE, EXCHANGE_STORAGE_START,
-       EXCHANGE_STORAGE_BYTES, EXCHANGE_PLACES, EXCHANGE_FIND_PLACE };
+enum { EXCHANGE_API, EXCHANGE_TENSOR, EXCHANGE_PARAMETER, EXCHANGE_IS_RECORDING, EXCHANGE_PLACES, EXCHANGE_FIND_PLACE };
 enum { VIEW_DTYPE, VIEW_PLACE, VIEW_ADDRESS, VIEW_SIZES, VIEW_STRIDES, VIEW_STRIDE_BYTES, VIEW_NEEDS_GRADIENT, VIEW_READ_ONLY };
 enum { READER_READ, READER_READ_WATCHED, READER_ADDRESS, READER_MARK_WRITTEN, READER_WATCHERS, READER_IS_PROFILING, READER_EXCHANGE };
 enum { LAUNCHER_REFUSAL, LAUNCHER_THREADS, LAUNCHER_TEAM, LAUNCHER_TEAM_THREAD, LAUNCHER_DEVICE };
@@ -43,6 +42,7 @@ typedef struct {
     struct held *held;
 
     PyObject *reader, *read, *exchange; /* with no exchange, Python reads each tensor */
+    PyObject *plain_types[2];
     int (*view_of)(PyObject *, dl_tensor *);
     bool is_watched, is_recording;
 
@@ -66,11 +66,12 @@ void *room_for(batch *b, size_t bytes);
 PyObject *hold(batch *b, PyObject *new_reference); /* NULL stays NULL */
 int truth_of(PyObject *new_reference);             /* these two release it. -1: an exception is set */
 bool take_integer(PyObject *new_reference, int64_t *value);
-PyObject *tuple_of(int32_t count, const int64_t *values, int64_t divisor);
+PyObject *tuple_of(int32_t count, const int64_t *values, int shift);
 
 /* views.c. Tensors that are not `guarded` have been read before, so only their geometry is asked for. */
 bool use_reader(batch *b, PyObject *reader, bool guarded);
 bool read_tensor(batch *b, PyObject *object, bool guarded, okl_tensor *tensor, tensor_facts *facts);
+bool read_address(batch *b, PyObject *object, char **address);
 bool read_sizes(batch *b, PyObject *sizes, okl_tensor *tensor);
 bool read_number(int role, PyObject *number, okl_word *word);
 void start_views(void);

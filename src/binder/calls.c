@@ -183,7 +183,7 @@ static PyObject *recorded(batch *b, const reading *r, PyObject *record) {
     if (!tensors || !sizes || !scalars) return 0;
     for (int32_t n = 0; n < r->input_count; n++) {
         PyTuple_SetItem(tensors, n, Py_NewRef(r->objects[n]));
-        PyTuple_SetItem(sizes, n, tuple_of(r->inputs[n].rank, r->inputs[n].sizes, 1));
+        PyTuple_SetItem(sizes, n, tuple_of(r->inputs[n].rank, r->inputs[n].sizes, 0));
     }
     for (int32_t n = 0, slot = 0; n < r->parameter_count; n++) {
         const int role = r->roles[n] & ROLE_MASK;

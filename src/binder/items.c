@@ -21,14 +21,11 @@ static void prefer_huge_pages(const okl_tensor *tensor) {
 }
 
 static bool allocate(batch *b, PyObject *maker, okl_tensor *tensor) {
-    PyObject *sizes = tuple_of(tensor->rank, tensor->sizes, 1);
-    PyObject *strides = sizes ? tuple_of(tensor->rank, tensor->strides, tensor->element_size) : 0;
+    PyObject *sizes = tuple_of(tensor->rank, tensor->sizes, 0);
+    PyObject *strides = sizes ? tuple_of(tensor->rank, tensor->strides, __builtin_ctz(tensor->element_size)) : 0;
     PyObject *last = PyTuple_Size(maker) > 1 ? field(maker, 1) : 0;
     PyObject *made = strides ? PyObject_CallFunctionObjArgs(field(maker, 0), sizes, strides, last, NULL) : 0;
-    int64_t address = 0;
-    const bool is_made = made && !PyList_Append(b->outputs, made) &&
-                         take_integer(PyObject_CallFunctionObjArgs(field(b->reader, READER_ADDRESS), made, NULL), &address);
-    tensor->data = (char *)address;
+    const bool is_made = made && !PyList_Append(b->outputs, made) && read_address(b, made, &tensor->data);
     Py_DecRef(sizes), Py_DecRef(strides), Py_DecRef(made);
     return is_made;
 }
@@ -100,6 +97,7 @@ static bool add_given(batch *b, PyObject *given, PyObject *made, PyObject *sizes
     if (!numbers) return false;
     const okl_descriptor *call = descriptor_field(kernel, KERNEL_DESCRIPTOR);
     const int32_t count = PyTuple_Size(objects), scalar_count = PyTuple_Size(numbers), made_count = PyTuple_Size(made);
+    const int64_t place = integer_field(kernel, KERNEL_PLACE);
     const bool is_backward = sizes != Py_None;
     okl_domain domain;
     okl_tensor tensors[call->buffer_count];
@@ -109,8 +107,9 @@ static bool add_given(batch *b, PyObject *given, PyObject *made, PyObject *sizes
         tensor_facts facts;
         tensors[n] = (okl_tensor){0};
         if (is_backward && field(objects, n) == Py_None) continue;
-        if (!read_tensor(b, field(objects, n), is_backward, &tensors[n], &facts)) return false;
-        if (facts.dtype != call->buffers[n].dtype || facts.place != integer_field(kernel, KERNEL_PLACE)) return false;
+        const bool is_users = n < call->input_count + 2 * call->result_count; /* and not a reduction that we saved */
+        if (!read_tensor(b, field(objects, n), is_backward && is_users, &tensors[n], &facts)) return false;
+        if (facts.dtype != call->buffers[n].dtype || facts.place != place) return false;
         if (is_backward && !has_its_shape(&tensors[n], &domain, &call->buffers[n])) return false;
     }
     if (!is_backward && okl_broadcast(call, tensors, &domain, &misfit)) return false;
@@ -143,7 +142,7 @@ PyObject *dense_layout(PyObject *module, PyObject *const *args, Py_ssize_t count
         if (field(args[2], n) == Py_True) is_ready = make_dense(b, &domain, &call->buffers[n], &tensors[n]);
     }
     int64_t *words = is_ready ? room_for(b, okl_most_layout_words(call, &domain) * sizeof *words) : 0;
-    return answer(b, words ? tuple_of(okl_write_layout(call, &domain, tensors, words), words, 1) : 0);
+    return answer(b, words ? tuple_of(okl_write_layout(call, &domain, tensors, words), words, 0) : 0);
 }
 
 PyObject *find_overlap(PyObject *module, PyObject *const *args, Py_ssize_t count) {

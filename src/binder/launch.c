@@ -7,6 +7,7 @@
 
 enum { MESSAGE_BYTES = 1024, MOST_KEPT_WORKSPACE = 32 << 20 };
 
+static PyObject *enter_name, *exit_name;
 static bool is_forked; /* GNU OpenMP hangs in a child, once the parent has used it */
 static struct workspace {
     char *memory;
@@ -15,7 +16,10 @@ static struct workspace {
 
 static void note_fork(void) { is_forked = true; }
 
-void start_launcher(void) { pthread_atfork(0, 0, note_fork); }
+void start_launcher(void) {
+    pthread_atfork(0, 0, note_fork);
+    enter_name = PyUnicode_InternFromString("__enter__"), exit_name = PyUnicode_InternFromString("__exit__");
+}
 
 static int32_t call_unlocked(PyObject *kernel, okl_context *context, int64_t count, const okl_word *words) {
     okl_function *function = PyLong_AsVoidPtr(field(kernel, KERNEL_FUNCTION));
@@ -54,7 +58,7 @@ static bool launch_on_cpu(PyObject *kernel, PyObject *launcher, okl_context *con
 }
 
 static bool enter(PyObject *manager) {
-    PyObject *entered = manager ? PyObject_CallMethod(manager, "__enter__", 0) : 0;
+    PyObject *entered = manager ? PyObject_CallMethodObjArgs(manager, enter_name, NULL) : 0;
     Py_DecRef(entered);
     return entered;
 }
@@ -63,7 +67,7 @@ static bool enter(PyObject *manager) {
 static bool leave(PyObject *manager) {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
-    PyObject *left = PyObject_CallMethod(manager, "__exit__", "OOO", Py_None, Py_None, Py_None);
+    PyObject *left = PyObject_CallMethodObjArgs(manager, exit_name, Py_None, Py_None, Py_None, NULL);
     if (left) Py_DecRef(left), PyErr_Restore(type, value, traceback);
     else Py_DecRef(type), Py_DecRef(value), Py_DecRef(traceback);
     return left;

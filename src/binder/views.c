@@ -24,9 +24,28 @@ static const struct {
 } dtypes[] = {{0, 0},       {DL_FLOAT, 32}, {DL_FLOAT, 16}, {DL_BFLOAT, 16}, {DL_INT, 8},   {DL_UINT, 8},
               {DL_INT, 16}, {DL_INT, 32},   {DL_INT, 64},   {DL_BOOL, 8},    {DL_FLOAT, 64}};
 
+/* A method of torch's that takes no argument. Calling its C function spares a third of the cost of asking. */
+typedef struct {
+    const char *spelt;
+    PyObject *name, *owner;
+    PyObject *(*function)(PyObject *self, PyObject *unused);
+} method;
+
+static method is_neg = {"is_neg"}, untyped_storage = {"untyped_storage"}, data_ptr = {"data_ptr"}, nbytes = {"nbytes"};
 static PyObject *requires_grad;
 
 void start_views(void) { requires_grad = PyUnicode_InternFromString("requires_grad"); }
+
+/* `owner` is the subject's type, or a base whose methods it does not override. */
+static PyObject *ask(method *question, PyObject *owner, PyObject *subject) {
+    if (question->owner == owner) return question->function(subject, 0);
+    if (!question->name && !(question->name = PyUnicode_InternFromString(question->spelt))) return 0;
+    PyObject *bound = PyObject_GetAttr(subject, question->name), *answer = bound ? PyObject_CallNoArgs(bound) : 0;
+    if (answer && !question->owner && bound->type == &PyCFunction_Type && PyCFunction_GetFlags(bound) == METH_NOARGS)
+        question->function = PyCFunction_GetFunction(bound), question->owner = Py_NewRef(owner);
+    Py_DecRef(bound);
+    return answer;
+}
 
 bool use_reader(batch *b, PyObject *reader, bool guarded) {
     if (!hold(b, Py_NewRef(b->reader = reader))) return false;
@@ -42,6 +61,7 @@ bool use_reader(batch *b, PyObject *reader, bool guarded) {
     const dl_exchange *api = PyCapsule_GetPointer(field(exchange, EXCHANGE_API), "dlpack_exchange_api");
     const int records = !api ? -1 : guarded ? truth_of(PyObject_CallNoArgs(field(exchange, EXCHANGE_IS_RECORDING))) : 0;
     if (records >= 0 && api->major == 1 && (b->view_of = api->view_of)) b->exchange = exchange;
+    b->plain_types[0] = field(exchange, EXCHANGE_TENSOR), b->plain_types[1] = field(exchange, EXCHANGE_PARAMETER);
     b->is_recording = records > 0;
     return records >= 0;
 }
@@ -53,17 +73,13 @@ static int64_t *axes_for(batch *b, okl_tensor *tensor, Py_ssize_t rank) {
     return words;
 }
 
-static PyObject *ask(batch *b, int question, PyObject *subject) {
-    return PyObject_CallFunctionObjArgs(field(b->exchange, question), subject, NULL);
-}
-
 /* DLPack does not tell, and a storage may have been freed or shrunk under its tensors. */
 static bool lies_in_storage(batch *b, PyObject *object, const okl_tensor *tensor) {
     int64_t start, bytes, end = (intptr_t)tensor->data + tensor->element_size;
     for (int32_t axis = 0; axis < tensor->rank; axis++) end += (tensor->sizes[axis] - 1) * tensor->strides[axis];
-    PyObject *storage = ask(b, EXCHANGE_STORAGE, object);
-    const bool is_known = storage && take_integer(ask(b, EXCHANGE_STORAGE_START, storage), &start) &&
-                          take_integer(ask(b, EXCHANGE_STORAGE_BYTES, storage), &bytes);
+    PyObject *storage = ask(&untyped_storage, b->plain_types[0], object);
+    const bool is_known = storage && take_integer(ask(&data_ptr, storage->type, storage), &start) &&
+                          take_integer(ask(&nbytes, storage->type, storage), &bytes);
     Py_DecRef(storage);
     return is_known && start && start <= (intptr_t)tensor->data && end <= start + bytes;
 }
@@ -72,7 +88,10 @@ static bool find_place(batch *b, PyObject *object, const dl_tensor *view, bool g
     PyObject *code = PyLong_FromLongLong((int64_t)view->device_type << 32 | (uint32_t)view->device_id);
     if (!code) return false;
     PyObject *places = field(b->exchange, EXCHANGE_PLACES), *found = PyDict_GetItem(places, code);
-    if (!found && (found = hold(b, ask(b, EXCHANGE_FIND_PLACE, object))) && found != Py_None) PyDict_SetItem(places, code, found);
+    if (!found) {
+        found = hold(b, PyObject_CallFunctionObjArgs(field(b->exchange, EXCHANGE_FIND_PLACE), object, NULL));
+        if (found && found != Py_None) PyDict_SetItem(places, code, found);
+    }
     Py_DecRef(code);
     if (!found || found == Py_None) return false;
     *place = integer_field(found, 0);
@@ -80,10 +99,22 @@ static bool find_place(batch *b, PyObject *object, const dl_tensor *view, bool g
     return !guarded || unreadable == Py_None || !truth_of(PyObject_CallFunctionObjArgs(unreadable, object, NULL));
 }
 
-static bool read_exchanged(batch *b, PyObject *object, bool guarded, okl_tensor *tensor, tensor_facts *facts) {
-    PyObject *types = field(b->exchange, EXCHANGE_TYPES);
+static bool is_plain(const batch *b, const PyObject *object) {
+    return b->exchange && (object->type == b->plain_types[0] || object->type == b->plain_types[1]);
+}
+
+bool read_address(batch *b, PyObject *object, char **address) {
     dl_tensor view;
-    if ((object->type != field(types, 0) && object->type != field(types, 1)) || b->view_of(object, &view)) return false;
+    int64_t word;
+    if (is_plain(b, object) && !b->view_of(object, &view)) return *address = view.data + view.offset, true;
+    PyErr_Clear();
+    if (!take_integer(PyObject_CallFunctionObjArgs(field(b->reader, READER_ADDRESS), object, NULL), &word)) return false;
+    return *address = (char *)word, true;
+}
+
+static bool read_exchanged(batch *b, PyObject *object, bool guarded, okl_tensor *tensor, tensor_facts *facts) {
+    dl_tensor view;
+    if (!is_plain(b, object) || b->view_of(object, &view)) return false;
     *facts = (tensor_facts){0, 1, false, false};
     while (dtypes[facts->dtype].kind != view.kind || dtypes[facts->dtype].bits != view.bits)
         if (++facts->dtype == sizeof dtypes / sizeof *dtypes) return false;
@@ -93,10 +124,10 @@ static bool read_exchanged(batch *b, PyObject *object, bool guarded, okl_tensor 
     for (int32_t axis = 0; axis < view.rank; axis++)
         words[axis] = view.sizes[axis], words[view.rank + axis] = view.strides[axis] * tensor->element_size;
     if (view.device_type != DL_CPU && !find_place(b, object, &view, guarded, &facts->place)) return false;
-    if (!guarded) return true;
+    if (!guarded) return view.data;
     const int needs_gradient = b->is_recording ? truth_of(PyObject_GetAttr(object, requires_grad)) : 0;
     facts->needs_gradient = needs_gradient > 0;
-    if (needs_gradient < 0 || truth_of(ask(b, EXCHANGE_IS_NEGATED, object))) return false;
+    if (needs_gradient < 0 || truth_of(ask(&is_neg, b->plain_types[0], object))) return false;
     return okl_is_empty(tensor) || lies_in_storage(b, object, tensor);
 }
 
@@ -119,7 +150,7 @@ static bool read_view(batch *b, PyObject *view, okl_tensor *tensor, tensor_facts
 }
 
 bool read_tensor(batch *b, PyObject *object, bool guarded, okl_tensor *tensor, tensor_facts *facts) {
-    if (b->exchange && read_exchanged(b, object, guarded, tensor, facts)) return true;
+    if (read_exchanged(b, object, guarded, tensor, facts)) return true;
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return false;
     PyErr_Clear(); /* DLPack refuses many tensors, and the adapter knows what to make of them */
     PyObject *view = PyObject_CallFunctionObjArgs(b->read, object, NULL);

@@ -163,6 +163,10 @@ class Adapter(ABC):
     def _maker(self, dtype: str, device: str) -> Maker:
         return (lambda sizes, strides: self.allocator(sizes, dtype, device)(),)
 
+    def _recorder(self, op: str) -> Callable[..., Sequence[Any]]:
+        """`record`, with the scalars before the tensors, and those spread out."""
+        return lambda recording, scalars, *tensors: self.record(recording, tensors, scalars)
+
     def _profiled(self, op: str, work: Callable[[], Any]) -> Callable[[], Any]:
         """The work, as a row of the framework's profiler if one runs."""
         return work

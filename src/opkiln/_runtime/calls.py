@@ -37,10 +37,14 @@ class Call(Passes):
     def recorder(self, wanted: tuple[int, ...]) -> Callable[..., Any]:
         if wanted in self._recorders:
             return self._recorders[wanted]
-        tape, record, returns_tuple = Tape(self, wanted), self.arguments.adapter.record, self.program.returns_tuple
+        tape, record, returns_tuple = (
+            Tape(self, wanted),
+            self.arguments.adapter._recorder(self.name),
+            self.program.returns_tuple,
+        )
 
         def recorded(tensors: Sequence[Any], scalars: Sequence[Any], sizes: tuple[Sizes, ...]) -> Any:
-            results = record(Recording(tape, sizes), tensors, scalars)
+            results = record(Recording(tape, sizes), scalars, *tensors)
             return tuple(results) if returns_tuple else results[0]
 
         return self._recorders.setdefault(wanted, recorded)

@@ -25,15 +25,12 @@ def place_of(device: str) -> int:
 
 
 class Exchange(NamedTuple):
-    """DLPack's exchange API, which reads tensors without Python, and the questions that it cannot answer."""
+    """torch's side of DLPack's exchange API, which reads tensors without Python."""
 
     api: object
-    types: tuple[type, type]  # any other goes to `Reader.read`
+    tensor: type  # any type but these two goes to `Reader.read`
+    parameter: type
     is_recording: Callable[[], bool]
-    is_negated: Callable[[Any], bool]
-    storage: Callable[[Any], Any]
-    storage_start: Callable[[Any], int]
-    storage_bytes: Callable[[Any], int]
     places: dict[int, Any]  # by DLPack's device: what `find_place` said of a tensor there
     find_place: Callable[[Any], tuple[int, Callable[[Any], str | None] | None] | None]  # with `OpBuilder.unreadable`
 

@@ -87,11 +87,12 @@ def _find_place(tensor: Any) -> tuple[int, Callable[[Any], str | None] | None] |
 
 
 def _exchange() -> Exchange | None:
-    api, storage = getattr(_Tensor, "__dlpack_c_exchange_api__", None), torch.UntypedStorage
-    if type(api).__name__ != "PyCapsule":
-        return None
-    guards = _Tensor.is_neg, _Tensor.untyped_storage, storage.data_ptr, storage.nbytes
-    return Exchange(api, (_Tensor, _Parameter), _grad_enabled, *guards, {}, _find_place)
+    api = getattr(_Tensor, "__dlpack_c_exchange_api__", None)
+    return (
+        Exchange(api, _Tensor, _Parameter, _grad_enabled, {}, _find_place)
+        if type(api).__name__ == "PyCapsule"
+        else None
+    )
 
 
 class TorchAdapter(Adapter):
@@ -99,6 +100,7 @@ class TorchAdapter(Adapter):
     tensor_name = "torch tensor"
     address = staticmethod(torch.Tensor.data_ptr)
     _profiled = staticmethod(profiling.profiled)
+    _recorder = staticmethod(autograd.recorder)
 
     def owns(self, value: object) -> bool:
         return isinstance(value, _Tensor)

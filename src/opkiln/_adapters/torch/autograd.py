@@ -16,7 +16,8 @@ class FusedOp(torch.autograd.Function):
     def forward(ctx: Any, recording: Recording, scalars: list[float], *tensors: Any) -> tuple[Any, ...]:
         results, kept = recording.forward(tensors, scalars)
         ctx.recording, ctx.scalars = recording, scalars
-        ctx.set_materialize_grads(False)
+        if len(results) > 1:
+            ctx.set_materialize_grads(False)
         ctx.save_for_backward(*kept)
         return tuple(results)
 
