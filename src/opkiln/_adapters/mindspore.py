@@ -57,6 +57,8 @@ class MindSporeOps(PlainOps):
 
     def apply(self, op: str, *values: Any) -> Any:
         is_bool = values[0].dtype == ms.bool
+        if op == "not" and not is_bool:  # LogicalNot would give 0 or 1
+            return self.apply("sub", self.scalar(-1, _facts(values[0].dtype)[0]), values[0])
         primitive = (is_bool and _ON_BOOLS.get(op)) or _PRIMITIVES.get(op) or getattr(ops, op.capitalize())
         if op in ("where", "maximum", "minimum"):
             sizes = np.broadcast_shapes(*(value.shape for value in values))
