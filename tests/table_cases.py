@@ -67,7 +67,7 @@ def reducer_op(names):
         def reduced(value, axis):
             return _chosen(which, [getattr(kl, name)(value, axis) for name in names])
 
-        x = kl.cast(x * 2, kl.int64) if of_integers else x
+        x = kl.cast(kl.stop_gradient(x) * 2, kl.int64) if of_integers else x
         return reduced(x, -1), reduced(x, None), reduced(kl.amax(x), None)
 
     return reducers
@@ -94,9 +94,8 @@ def check_fallback(both_passes, monkeypatch):
     """
     rows = reducer_data()
     tables = [(elementwise_op, tuple(PRIMITIVES), [elementwise_data()])]
-    tables += [
-        (reducer_op, names, [(x, np.ones((2, 1, 5))) for x in (rows, rows[[0, 0, 0]], rows[[0, 0, 1]])]) for names in REDUCER_GROUPS
-    ]
+    with_zeros = [(x, np.ones((2, 1, 5))) for x in (rows, rows[[0, 0, 0]], rows[[0, 0, 1]])]
+    tables += [(reducer_op, names, with_zeros) for names in REDUCER_GROUPS]
     for make, names, data in tables:
         kernel = opkiln.get_builder(make(names), "cpu").load()
         options = [{}, {"of_integers": True}] if make is reducer_op else [{}]

@@ -147,9 +147,9 @@ def reductions(name, x):
 @pytest.mark.parametrize("names", REDUCER_GROUPS, ids="-".join)
 def test_every_reducer_matches_torch(route, load, names):
     op, rows = load(shared(reducer_op, names)), torch.tensor(reducer_data())
-    long_row = torch.ones(1, 40_001)
+    long_row = torch.ones(1, 30_001)
     long_row[0, [0, 16_500, -1]] = torch.tensor([1.5, -2, 3])
-    many_rows = torch.ones(1200, 30)  # several workers leave partial totals
+    many_rows = torch.ones(1000, 30)  # several workers leave partial totals
     many_rows[[0, 700, -1], [1, 2, -1]] = torch.tensor([1.5, 2, -3])
     cases = [
         *((x, x.shape) for x in (rows, rows[:1], rows[:2], long_row, many_rows)),

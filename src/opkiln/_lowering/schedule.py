@@ -163,7 +163,7 @@ def stored_values(stores: Iterable[Store]) -> list[Instruction]:
 
 
 def _kernel(level: int, stores: list[Store], totals: list[Instruction], operands: list[Operand]) -> Kernel:
-    needed = ancestors(stored_values(stores) + [total.inputs[0] for total in totals], lambda each: each.is_total)
+    needed = ancestors(stored_values(stores) + [total.inputs[0] for total in totals], lambda value: value.is_total)
     rows = [each for each in needed if each.level == ROW]
     depth = max((each.depth for each in rows), default=0)
     reductions = [[each for each in rows if each.op in REDUCTIONS and each.depth == n + 1] for n in range(depth)]
@@ -187,7 +187,7 @@ def _kernel(level: int, stores: list[Store], totals: list[Instruction], operands
             if each not in kept:
                 kept[each] = len(kept)
                 costly[each].keeps.append(each)
-        costly.update((each, loops[-1]) for each in body if each.cost >= _COSTLY)
+        costly.update((value, loops[-1]) for value in body if value.cost >= _COSTLY)
     return Kernel(
         level,
         host=[each for each in needed if each.level == HOST],

@@ -122,26 +122,24 @@ class KernelCode:
         return Scalar(type, name)
 
     def _compute(self, m: Arithmetic, instructions: list[Instruction]) -> None:
-        for each in instructions:
-            if each.op == "load":
-                operand = self._routine.operands[each.attribute[0]]
+        for value in instructions:
+            if value.op == "load":
+                operand = self._routine.operands[value.attribute[0]]
                 raw = raw_tile(m, operand)
                 self._listing.add(
-                    f"core.load_rows<{SIZES[operand.buffer.dtype]}>({each.attribute[0]}, {{}}, {m.span});", raw
+                    f"core.load_rows<{SIZES[operand.buffer.dtype]}>({value.attribute[0]}, {{}}, {m.span});", raw
                 )
-                [self._values[each]] = widened(m, operand, raw)
-            elif each.op == "copy_number":
-                arguments = ", ".join(map(str, each.attribute))
-                self._values[each] = m.each_lane(
-                    "i64", f"core.job.copy_number(core.first_row() + lane, {arguments})", []
-                )
-            elif each.op == "column":
-                self._values[each] = column = m.new("i32")
+                [self._values[value]] = widened(m, operand, raw)
+            elif value.op == "copy_number":
+                call = f"core.job.copy_number(core.first_row() + lane, {', '.join(map(str, value.attribute))})"
+                self._values[value] = m.each_lane("i64", call, [])
+            elif value.op == "column":
+                self._values[value] = column = m.new("i32")
                 self._listing.add(
                     "core.number_columns({});" if m.level == ELEMENT else f"chip.fill({{}}, 0, {m.count});", column
                 )
             else:
-                self._values[each] = compute(m, each, [self._values[source] for source in each.inputs])
+                self._values[value] = compute(m, value, [self._values[source] for source in value.inputs])
 
     def _start_reduction(self, reduction: Instruction, span: str) -> Tile:
         rows = Arithmetic(self._listing, ROW)
