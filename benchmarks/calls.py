@@ -20,12 +20,12 @@ from opkiln._timing import race
 from opkiln.backend import Toolchain, shipped_emulator
 
 Row = tuple[str, float, str, float]  # a call and its seconds, then what it is compared with and that one's
-_REPEATS = 200  # calls to a turn, so that reading the clock does not count
+_ROUNDS, _REPEATS = 301, 40  # with so many calls to a turn, so that reading the clock does not count
 _NO_LAUNCH = '#include "cuda_runtime.h"\n#define cudaLaunchKernel(...) cudaSuccess\n'
 
 
 def compared(name: str, ours: Callable[[], Any], others: dict[str, Callable[[], Any]], calls: int) -> Iterator[Row]:
-    seconds = race({name: ours, **others}, rounds=61, turn_seconds=0)
+    seconds = race({name: ours, **others}, rounds=_ROUNDS, turn_seconds=0)
     return ((name, seconds[name] / calls, other, seconds[other] / calls) for other in others)
 
 
@@ -46,7 +46,7 @@ def new_shapes() -> list[tuple[int, ...]]:
     shapes = [shape for shape in ranges if 200 <= torch.Size(shape).numel() <= 600]
     shapes += [(1, *shape) for shape in shapes] + [(1, 1, *shape) for shape in shapes]
     random.Random(0).shuffle(shapes)
-    assert len(shapes) > 64 * _REPEATS
+    assert len(shapes) > (_ROUNDS + 3) * _REPEATS
     return shapes
 
 
@@ -148,7 +148,10 @@ def main() -> None:
     parts = {part.__name__: part for part in (inference, training, device, experts)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
-    found = [row for name in parser.parse_args().parts for row in parts[name]()]
+    found, threads = [], torch.get_num_threads()
+    for name in parser.parse_args().parts:
+        torch.set_num_threads(threads if name == "experts" else 1)  # more would only slow torch's tiny calls
+        found += parts[name]()
     rows = [[name, ours * 1e6, other, theirs * 1e6, ours / theirs] for name, ours, other, theirs in found]
     print(tabulate(rows, ["call", "µs", "against", "its µs", "cost ratio"], "github", floatfmt=".2f"))
 

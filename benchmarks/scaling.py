@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import gc
 import io
+import itertools
 import os
 import shutil
 import sys
@@ -34,6 +35,7 @@ from large_graphs import GRAPHS
 GRAPH_SIZES = (48, 480, 4000)  # Adam has about as many values as the first; the last nears the limit on reductions
 LIST_LENGTHS = (300, 3000, 30000)  # a 7B model has about as many tensors as the first
 CACHE_ENTRIES = (100, 1000)
+_AXES = list(itertools.combinations(range(24), 3))
 _LEAK_BYTES = 4 << 20  # 8 bytes for each of half a million calls
 
 float32_op = opkiln.op(standard=[{"x": kl.float32}])
@@ -127,21 +129,35 @@ def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+def new_shape(number: int) -> list[int]:
+    """A different one for each number up to a million, and all small: three of 24 axes are from 2 to 9 long."""
+    shape = [1] * 24
+    for place, axis in enumerate(_AXES[number // 512 % len(_AXES)]):
+        shape[axis] = 2 + number // 8**place % 8
+    return shape
+
+
 def kinds_of_call() -> Iterator[tuple[str, Callable[[int], object]]]:
     op, in_place = float32_op(scaled), float32_op(decayed)
     tensor, leaf, array = torch.ones(8), torch.ones(8, requires_grad=True), np.ones(8, np.float32)
     tensors, arrays = [torch.ones(8), torch.ones(3)], [np.ones(8, np.float32), np.ones(3, np.float32)]
+
+    def both_passes(x: torch.Tensor) -> object:
+        return torch.autograd.grad(op(x, 1.0), x, x)
+
     yield "torch", lambda n: op(tensor, n)
     yield "NumPy", lambda n: op(array, n)
     yield "torch, lists", lambda n: in_place(tensors, 1.0)
     yield "NumPy, lists", lambda n: op(arrays, n)
     yield "torch, with gradients", lambda n: torch.autograd.grad(op(leaf, n), leaf, tensor)
     yield "torch, ever new strides", lambda n: op(tensor.as_strided((1, 1 + n % 8), (n, 1)), 1.0)
-    yield "NumPy, ever new shapes", lambda n: op(np.ones((1 + n % 89, 1 + n % 97), np.float32), 1.0)
+    yield "torch, ever new shapes", lambda n: op(torch.ones(new_shape(n)), 1.0)
+    yield "torch, ever new shapes with gradients", lambda n: both_passes(torch.ones(new_shape(n), requires_grad=True))
+    yield "NumPy, ever new shapes", lambda n: op(np.ones(new_shape(n), np.float32), 1.0)
 
 
 def leaks(calls: int) -> bool:
-    """Plans are remembered up to a bound, so each half's peak is compared, not its end."""
+    """Each half's peak is compared, as the allocator's own use rises and falls."""
     rows = []
     for name, call in kinds_of_call():
         samples = []

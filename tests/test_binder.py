@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 import opkiln
 from opkiln import lang as kl
@@ -29,6 +30,7 @@ HAS_EXCHANGE = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
 def python_calls(function):
     """The names of the Python functions that run inside it."""
     names = []
+    gc.collect()  # or a collection inside might run finalisers
     sys.setprofile(lambda frame, event, _: names.append(frame.f_code.co_name) if event == "call" else None)
     try:
         function()
@@ -124,7 +126,7 @@ def test_it_takes_just_the_tensors_whose_memory_holds_their_values():
     assert {name: taken(change(x)) for name, change in DECLINED.items()} == {name: {False} for name in DECLINED}
     with torch.autograd.forward_ad.dual_level():
         assert taken(x) == {False}
-    with torch.utils.flop_counter.FlopCounterMode(display=False):
+    with FlopCounterMode(display=False):
         assert taken(x) == {False}
 
 

@@ -9,7 +9,8 @@
 #include "python.h"
 
 /* The fields of the named tuples in _runtime/tables.py, which says what they mean. */
-enum { EXCHANGE_API, EXCHANGE_TENSOR, EXCHANGE_PARAMETER, EXCHANGE_IS_RECORDING, EXCHANGE_PLACES, EXCHANGE_FIND_PLACE };
+enum { EXCHANGE_API, EXCHANGE_TENSOR, EXCHANGE_PARAMETER, EXCHANGE_IS_RECORDING, EXCHANGE_PLACES, EXCHANGE_FIND_PLACE,
+       EXCHANGE_STORAGE_OFFSET, EXCHANGE_STORAGE_BYTES, EXCHANGE_IS_NEGATED };
 enum { VIEW_DTYPE, VIEW_PLACE, VIEW_ADDRESS, VIEW_SIZES, VIEW_STRIDES, VIEW_STRIDE_BYTES, VIEW_NEEDS_GRADIENT, VIEW_READ_ONLY };
 enum { READER_READ, READER_READ_WATCHED, READER_ADDRESS, READER_MARK_WRITTEN, READER_WATCHERS, READER_IS_PROFILING, READER_EXCHANGE };
 enum { LAUNCHER_REFUSAL, LAUNCHER_THREADS, LAUNCHER_TEAM, LAUNCHER_TEAM_THREAD, LAUNCHER_DEVICE };
@@ -26,8 +27,6 @@ static inline const okl_descriptor *descriptor_field(PyObject *tuple, Py_ssize_t
     return (const okl_descriptor *)PyBytes_AsString(field(tuple, number));
 }
 
-typedef struct dl_tensor dl_tensor;
-
 typedef struct item {
     struct item *next;
     PyObject *kernel; /* NULL once it is launched */
@@ -41,13 +40,12 @@ typedef struct {
     char *spare, *spare_end;
     struct held *held;
 
-    PyObject *reader, *read, *exchange; /* with no exchange, Python reads each tensor */
-    PyObject *plain_types[2];
-    int (*view_of)(PyObject *, dl_tensor *);
+    PyObject *reader, *read;
+    bool has_exchange; /* without one, Python reads each tensor */
     bool is_watched, is_recording;
 
     item *first, *last;
-    int64_t last_layout_words;
+    int64_t last_layout_words, elements;
     PyObject *outputs, *written; /* lists */
     Py_ssize_t count, result_count;
     bool has_lists, returns_tuple;

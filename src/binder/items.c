@@ -63,7 +63,7 @@ bool add_item(batch *b, PyObject *kernel, const okl_domain *domain, okl_tensor *
     /* A library plans once for neighbours that share a layout. */
     const bool repeats = layout_words == b->last_layout_words && !memcmp(layout, b->last->words->layout, layout_words * sizeof *layout);
     b->spare = (char *)(layout + (repeats ? 0 : layout_words));
-    b->last_layout_words = layout_words;
+    b->last_layout_words = layout_words, b->elements += okl_elements(domain, domain->all);
 
     *added = (item){0, kernel, word_count};
     added->words->layout = repeats ? b->last->words->layout : layout;

@@ -5,7 +5,7 @@
 
 #include "binder.h"
 
-enum { MESSAGE_BYTES = 1024, MOST_KEPT_WORKSPACE = 32 << 20 };
+enum { MESSAGE_BYTES = 1024, MOST_KEPT_WORKSPACE = 32 << 20, MOST_LOCKED_ELEMENTS = 2048 };
 
 static PyObject *enter_name, *exit_name;
 static bool is_forked; /* GNU OpenMP hangs in a child, once the parent has used it */
@@ -21,8 +21,10 @@ void start_launcher(void) {
     enter_name = PyUnicode_InternFromString("__enter__"), exit_name = PyUnicode_InternFromString("__exit__");
 }
 
-static int32_t call_unlocked(PyObject *kernel, okl_context *context, int64_t count, const okl_word *words) {
+/* A `brief` call takes less time than giving up the interpreter's lock and getting it back. */
+static int32_t call_library(PyObject *kernel, bool brief, okl_context *context, int64_t count, const okl_word *words) {
     okl_function *function = PyLong_AsVoidPtr(field(kernel, KERNEL_FUNCTION));
+    if (brief) return function(context, count, words);
     void *state = PyEval_SaveThread();
     const int32_t status = function(context, count, words);
     PyEval_RestoreThread(state);
@@ -38,19 +40,19 @@ static bool succeeded(PyObject *kernel, int32_t status, const okl_context *conte
     return false;
 }
 
-static bool launch_on_cpu(PyObject *kernel, PyObject *launcher, okl_context *context, int64_t count, const okl_word *words) {
+static bool launch_on_cpu(PyObject *kernel, bool brief, PyObject *launcher, okl_context *context, int64_t count, const okl_word *words) {
     const bool has_team = !is_forked && PyThread_get_thread_ident() == (unsigned long)PyLong_AsVoidPtr(field(launcher, LAUNCHER_TEAM_THREAD));
     context->parallel = has_team ? PyLong_AsVoidPtr(field(launcher, LAUNCHER_TEAM)) : okl_pool_parallel;
     struct workspace own = kept;
     kept = (struct workspace){0};
     context->workspace = own.memory, context->workspace_size = own.bytes;
-    int32_t status = call_unlocked(kernel, context, count, words);
+    int32_t status = call_library(kernel, brief, context, count, words);
     if (status == OKL_NEEDS_WORKSPACE) {
         free(own.memory);
         own = (struct workspace){malloc(context->workspace_needed), context->workspace_needed};
         if (!own.memory) return PyErr_NoMemory();
         context->workspace = own.memory, context->workspace_size = own.bytes;
-        status = call_unlocked(kernel, context, count, words);
+        status = call_library(kernel, brief, context, count, words);
     }
     if (kept.memory || own.bytes > MOST_KEPT_WORKSPACE) free(own.memory);
     else kept = own;
@@ -82,13 +84,13 @@ static bool read_stream(PyObject *device, okl_context *context) {
 
 static bool launch_on_stream(batch *b, PyObject *kernel, PyObject *device, okl_context *context, int64_t count, const okl_word *words) {
     if (!read_stream(device, context)) return false;
-    int32_t status = call_unlocked(kernel, context, count, words);
+    int32_t status = call_library(kernel, false, context, count, words);
     if (status == OKL_NEEDS_WORKSPACE) {
         /* The framework reuses this memory in stream order, so it may be freed once the launch is made. */
         PyObject *made = hold(b, PyObject_CallFunction(field(device, DEVICE_WORKSPACE), "L", (long long)context->workspace_needed));
         if (!made || !read_stream(device, context)) return false;
         context->workspace = PyLong_AsVoidPtr(field(made, 1)), context->workspace_size = context->workspace_needed;
-        status = call_unlocked(kernel, context, count, words);
+        status = call_library(kernel, false, context, count, words);
     }
     return succeeded(kernel, status, context);
 }
@@ -112,7 +114,7 @@ static bool launch(batch *b, PyObject *kernel, int64_t count, const okl_word *wo
     okl_context context = {.size = sizeof context, .error = message, .error_size = sizeof message};
     message[0] = 0;
     if (!take_integer(PyObject_CallNoArgs(field(launcher, LAUNCHER_THREADS)), &context.threads)) return false;
-    return device == Py_None ? launch_on_cpu(kernel, launcher, &context, count, words)
+    return device == Py_None ? launch_on_cpu(kernel, b->elements <= MOST_LOCKED_ELEMENTS, launcher, &context, count, words)
                              : launch_on_device(b, kernel, device, &context, count, words);
 }
 

@@ -38,10 +38,10 @@ typedef struct {
     void *slots, *traverse, *clear, *free;
 } PyModuleDef;
 
-enum { METH_NOARGS = 4, METH_FASTCALL = 0x80, PYTHON_ABI_VERSION = 3, Py_EQ = 2 };
+enum { METH_FASTCALL = 0x80, PYTHON_ABI_VERSION = 3, Py_EQ = 2 };
 
 #pragma GCC visibility push(default)
-extern PyObject _Py_NoneStruct, _Py_TrueStruct, PyBool_Type, PyCFunction_Type, PyFloat_Type, PyList_Type, PyLong_Type, PyTuple_Type, PyUnicode_Type;
+extern PyObject _Py_NoneStruct, _Py_TrueStruct, PyBool_Type, PyFloat_Type, PyList_Type, PyLong_Type, PyTuple_Type, PyUnicode_Type;
 extern PyObject *PyExc_Exception;
 #define Py_None (&_Py_NoneStruct)
 #define Py_True (&_Py_TrueStruct)
@@ -63,8 +63,6 @@ PyObject *PyDict_GetItem(PyObject *, PyObject *);
 int PyDict_SetItem(PyObject *, PyObject *, PyObject *), PyDict_Next(PyObject *, Py_ssize_t *, PyObject **, PyObject **);
 PyObject *PyObject_CallNoArgs(PyObject *), *PyObject_CallFunctionObjArgs(PyObject *, ...);
 PyObject *PyObject_CallFunction(PyObject *, const char *, ...), *PyObject_CallMethodObjArgs(PyObject *, PyObject *, ...);
-PyObject *(*PyCFunction_GetFunction(PyObject *))(PyObject *self, PyObject *unused);
-int PyCFunction_GetFlags(PyObject *);
 PyObject *PyObject_GetAttr(PyObject *, PyObject *), *PyUnicode_InternFromString(const char *);
 int PyObject_IsTrue(PyObject *), PyObject_RichCompareBool(PyObject *, PyObject *, int);
 PyObject *PyCapsule_New(void *, const char *, void (*)(PyObject *));

@@ -1,14 +1,14 @@
 /* Reads numbers, and tensors: through DLPack's exchange API where the framework has it, and else through its adapter. */
 #include "binder.h"
 
-struct dl_tensor { /* DLTensor, of DLPack 1 */
+typedef struct { /* DLTensor, of DLPack 1 */
     char *data;
     int32_t device_type, device_id, rank;
     uint8_t kind, bits;
     uint16_t lanes;
     const int64_t *sizes, *strides;
     uint64_t offset;
-};
+} dl_tensor;
 
 typedef struct { /* DLPackExchangeAPI */
     uint32_t major, minor;
@@ -24,46 +24,44 @@ static const struct {
 } dtypes[] = {{0, 0},       {DL_FLOAT, 32}, {DL_FLOAT, 16}, {DL_BFLOAT, 16}, {DL_INT, 8},   {DL_UINT, 8},
               {DL_INT, 16}, {DL_INT, 32},   {DL_INT, 64},   {DL_BOOL, 8},    {DL_FLOAT, 64}};
 
-/* A method of torch's that takes no argument. Calling its C function spares a third of the cost of asking. */
-typedef struct {
-    const char *spelt;
-    PyObject *name, *owner;
-    PyObject *(*function)(PyObject *self, PyObject *unused);
-} method;
+/* An Exchange, unpacked once. Only torch has one. */
+static struct exchange {
+    PyObject *tuple, *tensor, *parameter, *is_recording, *is_negated;
+    int (*view_of)(PyObject *, dl_tensor *);
+    int32_t (*storage_offset)(void *tensor, int64_t *elements), (*storage_bytes)(void *tensor, int64_t *bytes);
+} torch;
 
-static method is_neg = {"is_neg"}, untyped_storage = {"untyped_storage"}, data_ptr = {"data_ptr"}, nbytes = {"nbytes"};
-static PyObject *requires_grad;
+static PyObject *requires_grad, *implementation;
 
-void start_views(void) { requires_grad = PyUnicode_InternFromString("requires_grad"); }
+void start_views(void) {
+    requires_grad = PyUnicode_InternFromString("requires_grad"), implementation = PyUnicode_InternFromString("_cdata");
+}
 
-/* `owner` is the subject's type, or a base whose methods it does not override. */
-static PyObject *ask(method *question, PyObject *owner, PyObject *subject) {
-    if (question->owner == owner) return question->function(subject, 0);
-    if (!question->name && !(question->name = PyUnicode_InternFromString(question->spelt))) return 0;
-    PyObject *bound = PyObject_GetAttr(subject, question->name), *answer = bound ? PyObject_CallNoArgs(bound) : 0;
-    if (answer && !question->owner && bound->type == &PyCFunction_Type && PyCFunction_GetFlags(bound) == METH_NOARGS)
-        question->function = PyCFunction_GetFunction(bound), question->owner = Py_NewRef(owner);
-    Py_DecRef(bound);
-    return answer;
+static bool unpack(PyObject *exchange) {
+    const dl_exchange *api = PyCapsule_GetPointer(field(exchange, EXCHANGE_API), "dlpack_exchange_api");
+    if (api)
+        torch = (struct exchange){
+            Py_NewRef(exchange), field(exchange, EXCHANGE_TENSOR), field(exchange, EXCHANGE_PARAMETER),
+            field(exchange, EXCHANGE_IS_RECORDING), field(exchange, EXCHANGE_IS_NEGATED), api->major == 1 ? api->view_of : 0,
+            PyLong_AsVoidPtr(field(exchange, EXCHANGE_STORAGE_OFFSET)), PyLong_AsVoidPtr(field(exchange, EXCHANGE_STORAGE_BYTES))};
+    return api;
 }
 
 bool use_reader(batch *b, PyObject *reader, bool guarded) {
     if (!hold(b, Py_NewRef(b->reader = reader))) return false;
     PyObject *watchers = field(reader, READER_WATCHERS), *exchange = field(reader, READER_EXCHANGE);
     for (Py_ssize_t n = guarded ? PyTuple_Size(watchers) : 0; n && !b->is_watched; n -= 2) {
-        PyObject *state = PyObject_CallNoArgs(field(watchers, n - 2));
+        PyObject *state = PyObject_CallNoArgs(field(watchers, n - 2)), *unwatched = field(watchers, n - 1);
         if (!state) return false;
-        b->is_watched = PyObject_RichCompareBool(state, field(watchers, n - 1), Py_EQ) != 1;
+        b->is_watched = state != unwatched && PyObject_RichCompareBool(state, unwatched, Py_EQ) != 1;
         Py_DecRef(state);
     }
     b->read = field(reader, b->is_watched ? READER_READ_WATCHED : READER_READ);
     if (exchange == Py_None || b->is_watched) return true;
-    const dl_exchange *api = PyCapsule_GetPointer(field(exchange, EXCHANGE_API), "dlpack_exchange_api");
-    const int records = !api ? -1 : guarded ? truth_of(PyObject_CallNoArgs(field(exchange, EXCHANGE_IS_RECORDING))) : 0;
-    if (records >= 0 && api->major == 1 && (b->view_of = api->view_of)) b->exchange = exchange;
-    b->plain_types[0] = field(exchange, EXCHANGE_TENSOR), b->plain_types[1] = field(exchange, EXCHANGE_PARAMETER);
-    b->is_recording = records > 0;
-    return records >= 0;
+    if (exchange != torch.tuple && !unpack(exchange)) return false;
+    const int is_recording = guarded ? truth_of(PyObject_CallNoArgs(torch.is_recording)) : 0;
+    b->has_exchange = torch.view_of, b->is_recording = is_recording > 0;
+    return is_recording >= 0;
 }
 
 /* Gives the tensor room for its sizes, and then its strides. */
@@ -73,23 +71,23 @@ static int64_t *axes_for(batch *b, okl_tensor *tensor, Py_ssize_t rank) {
     return words;
 }
 
-/* DLPack does not tell, and a storage may have been freed or shrunk under its tensors. */
-static bool lies_in_storage(batch *b, PyObject *object, const okl_tensor *tensor) {
-    int64_t start, bytes, end = (intptr_t)tensor->data + tensor->element_size;
-    for (int32_t axis = 0; axis < tensor->rank; axis++) end += (tensor->sizes[axis] - 1) * tensor->strides[axis];
-    PyObject *storage = ask(&untyped_storage, b->plain_types[0], object);
-    const bool is_known = storage && take_integer(ask(&data_ptr, storage->type, storage), &start) &&
-                          take_integer(ask(&nbytes, storage->type, storage), &bytes);
-    Py_DecRef(storage);
-    return is_known && start && start <= (intptr_t)tensor->data && end <= start + bytes;
+/* DLPack does not tell, and a storage may have been freed or shrunk under its tensors. Asking from Python would make
+ * an object for each new storage, so this asks torch's stable C ABI, whose handle points at what `_cdata` is. */
+static bool lies_in_storage(PyObject *object, const okl_tensor *tensor) {
+    int64_t pointer, offset, bytes, reach = tensor->element_size;
+    if (!take_integer(PyObject_GetAttr(object, implementation), &pointer)) return false;
+    if (torch.storage_offset(&pointer, &offset) || torch.storage_bytes(&pointer, &bytes)) return false;
+    for (int32_t axis = 0; axis < tensor->rank; axis++) reach += (tensor->sizes[axis] - 1) * tensor->strides[axis];
+    offset *= tensor->element_size;
+    return (intptr_t)tensor->data != offset && offset + reach <= bytes; /* a symbolic zero's storage starts at 0 */
 }
 
 static bool find_place(batch *b, PyObject *object, const dl_tensor *view, bool guarded, int64_t *place) {
     PyObject *code = PyLong_FromLongLong((int64_t)view->device_type << 32 | (uint32_t)view->device_id);
     if (!code) return false;
-    PyObject *places = field(b->exchange, EXCHANGE_PLACES), *found = PyDict_GetItem(places, code);
+    PyObject *places = field(torch.tuple, EXCHANGE_PLACES), *found = PyDict_GetItem(places, code);
     if (!found) {
-        found = hold(b, PyObject_CallFunctionObjArgs(field(b->exchange, EXCHANGE_FIND_PLACE), object, NULL));
+        found = hold(b, PyObject_CallFunctionObjArgs(field(torch.tuple, EXCHANGE_FIND_PLACE), object, NULL));
         if (found && found != Py_None) PyDict_SetItem(places, code, found);
     }
     Py_DecRef(code);
@@ -100,13 +98,13 @@ static bool find_place(batch *b, PyObject *object, const dl_tensor *view, bool g
 }
 
 static bool is_plain(const batch *b, const PyObject *object) {
-    return b->exchange && (object->type == b->plain_types[0] || object->type == b->plain_types[1]);
+    return b->has_exchange && (object->type == torch.tensor || object->type == torch.parameter);
 }
 
 bool read_address(batch *b, PyObject *object, char **address) {
     dl_tensor view;
     int64_t word;
-    if (is_plain(b, object) && !b->view_of(object, &view)) return *address = view.data + view.offset, true;
+    if (is_plain(b, object) && !torch.view_of(object, &view)) return *address = view.data + view.offset, true;
     PyErr_Clear();
     if (!take_integer(PyObject_CallFunctionObjArgs(field(b->reader, READER_ADDRESS), object, NULL), &word)) return false;
     return *address = (char *)word, true;
@@ -114,7 +112,7 @@ bool read_address(batch *b, PyObject *object, char **address) {
 
 static bool read_exchanged(batch *b, PyObject *object, bool guarded, okl_tensor *tensor, tensor_facts *facts) {
     dl_tensor view;
-    if (!is_plain(b, object) || b->view_of(object, &view)) return false;
+    if (!is_plain(b, object) || torch.view_of(object, &view)) return false;
     *facts = (tensor_facts){0, 1, false, false};
     while (dtypes[facts->dtype].kind != view.kind || dtypes[facts->dtype].bits != view.bits)
         if (++facts->dtype == sizeof dtypes / sizeof *dtypes) return false;
@@ -127,8 +125,8 @@ static bool read_exchanged(batch *b, PyObject *object, bool guarded, okl_tensor 
     if (!guarded) return view.data;
     const int needs_gradient = b->is_recording ? truth_of(PyObject_GetAttr(object, requires_grad)) : 0;
     facts->needs_gradient = needs_gradient > 0;
-    if (needs_gradient < 0 || truth_of(ask(&is_neg, b->plain_types[0], object))) return false;
-    return okl_is_empty(tensor) || lies_in_storage(b, object, tensor);
+    if (needs_gradient < 0 || truth_of(PyObject_CallFunctionObjArgs(torch.is_negated, object, NULL))) return false;
+    return okl_is_empty(tensor) || lies_in_storage(object, tensor);
 }
 
 bool read_sizes(batch *b, PyObject *sizes, okl_tensor *tensor) {

@@ -135,7 +135,10 @@ class Function:
     @property
     def exports(self) -> list[Export]:
         weights = frozenset(self._definition.weights)
-        return [Export(each.symbol, f"{self.op_name}: {each.title}", each.routine, weights) for each in self.variants]
+        return [
+            Export(each.symbol, f"{self.op_name}: {each.title}", each.routine, weights, self.op_name)
+            for each in self.variants
+        ]
 
     @property
     def entry_points(self) -> list[str]:

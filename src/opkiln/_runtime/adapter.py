@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opkiln._errors import ArgumentError, OpNotImplementedError
 from opkiln._runtime.descriptors import DTYPE_CODES
+from opkiln._runtime.recording import Recording
 from opkiln._runtime.tables import Maker, Reader, View, place_of
 
 if TYPE_CHECKING:
     from opkiln._graph.plain_ops import PlainOps
-    from opkiln._runtime.recording import Recording
     from opkiln._runtime.shims import LoadedShim, Stage
 
 
@@ -164,8 +164,8 @@ class Adapter(ABC):
         return (lambda sizes, strides: self.allocator(sizes, dtype, device)(),)
 
     def _recorder(self, op: str) -> Callable[..., Sequence[Any]]:
-        """`record`, with the scalars before the tensors, and those spread out."""
-        return lambda recording, scalars, *tensors: self.record(recording, tensors, scalars)
+        """`record`, as a function of a `Taped` and then the tensors."""
+        return lambda call, *tensors: self.record(Recording(call[0], call[2]), tensors, call[1])
 
     def _profiled(self, op: str, work: Callable[[], Any]) -> Callable[[], Any]:
         """The work, as a row of the framework's profiler if one runs."""

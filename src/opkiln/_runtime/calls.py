@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from opkiln._graph.nodes import Node
 from opkiln._graph.shapes import Shapes, Sizes
 from opkiln._runtime.arguments import Arguments, sizes_of
-from opkiln._runtime.recording import Passes, Recording, Tape
+from opkiln._runtime.recording import Passes, Tape
 
 if TYPE_CHECKING:
     from opkiln._graph.evaluate import Evaluator
@@ -44,7 +44,7 @@ class Call(Passes):
         )
 
         def recorded(tensors: Sequence[Any], scalars: Sequence[Any], sizes: tuple[Sizes, ...]) -> Any:
-            results = record(Recording(tape, sizes), scalars, *tensors)
+            results = record((tape, scalars, sizes), *tensors)
             return tuple(results) if returns_tuple else results[0]
 
         return self._recorders.setdefault(wanted, recorded)

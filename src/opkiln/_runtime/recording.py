@@ -80,6 +80,9 @@ class Tape:
         return picker([given.index(slot) if slot in given else -1 for slot in range(count)])
 
 
+Taped = tuple[Tape, Sequence[Any], tuple[Sizes, ...]]  # with a call's scalars, and its tensors' sizes
+
+
 class Recording:
     """Serves calls whose tensors have these sizes, and holds no tensor."""
 

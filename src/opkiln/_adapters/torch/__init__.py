@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
 from operator import mul
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from opkiln import _registry
+from opkiln import _machine, _registry
 from opkiln._adapters.torch import autograd, profiling
 from opkiln._adapters.torch.plain import TorchOps
 from opkiln._dispatch.dispatcher import Dispatcher
@@ -86,13 +87,13 @@ def _find_place(tensor: Any) -> tuple[int, Callable[[Any], str | None] | None] |
     return None if tensor.is_meta else (place_of(str(tensor.device)), _unreadable(tensor.device.type))
 
 
+@cache
 def _exchange() -> Exchange | None:
-    api = getattr(_Tensor, "__dlpack_c_exchange_api__", None)
-    return (
-        Exchange(api, _Tensor, _Parameter, _grad_enabled, {}, _find_place)
-        if type(api).__name__ == "PyCapsule"
-        else None
-    )
+    api, library = getattr(_Tensor, "__dlpack_c_exchange_api__", None), Path(torch.__path__[0], "lib/libtorch_cpu.so")
+    offset, size = (_machine.loaded_symbol(library, f"aoti_torch_get_storage_{name}") for name in ("offset", "size"))
+    if type(api).__name__ != "PyCapsule" or not (offset and size):
+        return None
+    return Exchange(api, _Tensor, _Parameter, _grad_enabled, {}, _find_place, offset, size, _Tensor.is_neg)
 
 
 class TorchAdapter(Adapter):
@@ -185,7 +186,7 @@ class TorchAdapter(Adapter):
         return flat.as_strided(sizes, strides, flat.storage_offset() + offset)
 
     def record(self, recording: Recording, tensors: Sequence[Any], scalars: Sequence[Any]) -> Any:
-        return autograd.recorder(recording.name)(recording, scalars, *tensors)
+        return autograd.recorder(recording.name)((recording._tape, scalars, recording._sizes), *tensors)
 
     def _detour(self, dispatcher: Dispatcher, values: Sequence[Any]) -> Callable[[], Any] | None:
         flat = [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]

@@ -8,29 +8,33 @@ import torch
 
 from opkiln._adapters.torch.profiling import in_row, is_profiling, row_of
 from opkiln._runtime.adapter import adapter_for
-from opkiln._runtime.recording import Recording
+from opkiln._runtime.recording import Taped
+
+_creates_graph = torch.is_grad_enabled
 
 
 class FusedOp(torch.autograd.Function):
+    """It does what a `Recording` would, without that object and its calls, as they show in a small op's time."""
+
     @staticmethod
-    def forward(ctx: Any, recording: Recording, scalars: list[float], *tensors: Any) -> tuple[Any, ...]:
-        results, kept = recording.forward(tensors, scalars)
-        ctx.recording, ctx.scalars = recording, scalars
-        if len(results) > 1:
+    def forward(ctx: Any, call: Taped, *tensors: Any) -> tuple[Any, ...]:
+        tape, scalars, _ = ctx.call = call
+        outputs = tape.passes.forward(tensors, scalars, True)
+        ctx.save_for_backward(*tape.keep((*tensors, *outputs)))
+        if tape.results > 1:
             ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*kept)
-        return tuple(results)
+        return tuple(outputs[: tape.results])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        create_graph, kept = torch.is_grad_enabled(), ctx.saved_tensors
-        if create_graph:  # torch's own ops would read past a storage that has shrunk
-            for tensor in kept:
+        (tape, scalars, sizes), kept = ctx.call, ctx.saved_tensors
+        passes, given = tape.passes, (tape.restore((*kept, *cotangents, None)), scalars, tape.wanted, sizes)
+        if _creates_graph():
+            passes = passes.plain
+            for tensor in kept:  # torch's own ops would read past a storage that has shrunk
                 adapter_for(tensor).describe(tensor, "a tensor saved for the backward pass")
-        if is_profiling():
-            work = partial(ctx.recording.backward, kept, cotangents, ctx.scalars, plain=create_graph)
-            return None, None, *in_row(ctx.recording.name, work)
-        return None, None, *ctx.recording.backward(kept, cotangents, ctx.scalars, plain=create_graph)
+        found = in_row(passes.name, partial(passes.backward, *given)) if is_profiling() else passes.backward(*given)
+        return None, *tape.spread((*found, None))
 
 
 @cache

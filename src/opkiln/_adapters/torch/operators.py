@@ -20,7 +20,7 @@ from opkiln._errors import ArgumentError, DataError
 from opkiln._graph.shapes import Sizes
 from opkiln._runtime.arguments import Arguments, sizes_of
 from opkiln._runtime.calls import Call
-from opkiln._runtime.recording import Recording, Tape
+from opkiln._runtime.recording import Tape
 
 _SCALAR_SCHEMAS = {"float": "Scalar", "int": "SymInt", "bool": "bool"}
 _LIST_SCHEMAS = {"float": "float[]", "int": "SymInt[]", "bool": "bool[]"}
@@ -184,7 +184,7 @@ class _Operator:
         call = _ThroughOperators(self._checked(passed)[0], self)
         # The backward pass must see the value that a scalar has now.
         scalars = [n.clone() if torch.is_tensor(n) else n for n in call.arguments.scalars(self._values(passed))]
-        results = autograd.recorder(call.name)(Recording(Tape(call, wanted), sizes_of(tensors)), scalars, *tensors)
+        results = autograd.recorder(call.name)((Tape(call, wanted), scalars, sizes_of(tensors)), *tensors)
         saved, call.saved = call.saved, []  # only autograd may keep them, or checkpointing would free nothing
         return self._returned([*results, *saved])
 
