@@ -45,7 +45,8 @@ def _is_installed_here() -> bool:
 
     Such an opkiln inherits OPKILN_BUILD_MACHINE, but must run here, and no build hook is told what its wheel is for.
     """
-    words = Path(f"/proc/{os.getppid()}/cmdline").read_bytes().split(b"\0")
+    caller = Path(f"/proc/{os.getppid()}/cmdline")
+    words = caller.read_bytes().split(b"\0") if caller.exists() else []
     action = next((word for word in words if word in (b"install", b"wheel", b"build")), None)
     return action == b"install" and not any(word.startswith(b"--platform") for word in words)
 
