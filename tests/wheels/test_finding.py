@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch  # noqa: F401 - whoever has a tensor on "cuda:0" has imported it
 from hypothesis import example, given
 from hypothesis import strategies as st
 from opkiln.builders import CUDAOpBuilder
@@ -23,7 +24,6 @@ from opkiln import _registry
 from opkiln import lang as kl
 from opkiln._build import cache, prebuilt, templates
 from opkiln._build.obtain import look_up
-from opkiln._runtime.library import Library
 from opkiln._sum_of_squares import sum_of_squares
 from opkiln._wheel import kernels
 from opkiln._wheel.archive import Archive
@@ -78,7 +78,7 @@ def only(*kept, **changes):
 
 
 def recipe(op, backend="cpu", target=None):
-    return opkiln.get_builder(op, backend, target)._recipe(op)
+    return opkiln.get_builder(op, backend, target)._recipes()[0]
 
 
 def test_every_option_runs_from_the_best_tier(install):
@@ -138,7 +138,7 @@ def test_a_process_that_can_write_and_start_nothing_uses_the_wheel_or_falls_back
     """
     code = """
         use()
-        assert "support_library.so" in open("/proc/self/maps").read()
+        assert "/twice.so" in open("/proc/self/maps").read()
         os.environ["OPKILN_FALLBACK"] = "1"
         assert twice(np.ones(1, np.float16)) == 2
     """
@@ -315,8 +315,8 @@ def test_a_device_takes_a_library_whose_target_serves_it(install, monkeypatch, p
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", configured or "")
     monkeypatch.setattr(CUDAOpBuilder, "device_target", classmethod(lambda cls, index: device))
     op = new_op()
-    assert bool(prebuilt.find(CUDAOpBuilder(op)._for_device("cuda:0")._recipe(op))) == serves
-    assert prebuilt.find(CUDAOpBuilder(op, device, emulate=True)._recipe(op)) is None
+    assert bool(prebuilt.find(CUDAOpBuilder(op)._for_device("cuda:0")._recipes()[0])) == serves
+    assert prebuilt.find(CUDAOpBuilder(op, device, emulate=True)._recipes()[0]) is None
     assert prebuilt.find(recipe(op)) is None
 
 
@@ -332,16 +332,11 @@ def test_the_first_releases_wheel_still_matches(monkeypatch):
     catalogue = [op for name in _registry.names(_registry.OPS) for op in _registry.catalogue_op(name)._ops]
     ops = {op.__name__: op for op in [*catalogue, sum_of_squares]}
     for packed in wheel.libraries:
-        builder = opkiln.get_builder(ops.get(packed.op, sum_of_squares), "cpu", packed.target)
-        if packed.op == "the support library":
-            assert prebuilt.find(builder._support_recipes()[0])
+        if packed.op == "the support library":  # that release's thread pool, which the binder has replaced
             continue
-        op, library = ops[packed.op], Library.__new__(Library)
-        variants = {op._definition.describe(each): each for each in packed_variants(op._definition)}
-        assert prebuilt.find(builder._recipe(op)), prebuilt.refusals(builder._recipe(op))
+        op = ops[packed.op]
+        definition, backend = op._definition, opkiln.get_builder(op, "cpu", packed.target)._backend
+        variants = {definition.describe(variant): variant for variant in packed_variants(definition)}
+        assert prebuilt.find(backend.recipe(definition)), prebuilt.refusals(backend.recipe(definition))
         for name in json.loads((wheel.folder / packed.interface).read_text())["variants"]:
-            library.entry = prebuilt.find(builder._recipe(op, variants[name]))
-            assert library.entry, (packed.op, name)
-            for direction, export in library.entry.manifest["exports"][name].items():
-                library.handle = SimpleNamespace(**{export["symbol"]: direction})
-                assert library.function(name, direction).call == direction
+            assert prebuilt.find(backend.recipe(definition, variants[name])), (packed.op, name)

@@ -134,9 +134,9 @@ def test_an_authors_package_ships_its_kernels_and_works_without_them(new):
         return said
 
     whole, libraries = wheel("whole")
-    assert libraries == {"squared_relu", "ema", "the_support_library"} and audited_glibc(whole) == 17
+    assert libraries == {"squared_relu", "ema"} and audited_glibc(whole) == 17
     part, libraries = wheel("part", OPKILN_BUILD_OPS="0", OPKILN_BUILD_EMA="1")
-    assert libraries == {"ema", "the_support_library"}
+    assert libraries == {"ema"}
     pure, libraries = wheel("pure", OPKILN_BUILD_OPS="0", CC="/nonexistent")
     assert not libraries and pure.name.endswith("-py3-none-any.whl")
     assert "With OPKILN_BUILD_OPS=0" in new.pip("wheel", "--no-deps", "./project", status=1, CC="/nonexistent")
@@ -153,7 +153,6 @@ def test_the_zig_extra_compiles_where_there_is_no_compiler(new):
     bare = {**NO_COMPILER, "HOME": "/dev/null"}
     said = new.run(new.python, "-c", SWIGLU, OPKILN_VERBOSE="1", **bare)
     assert "built swiglu for cpu" in said and "ziglang/zig cc" in said
-    assert "built the support library" in said
     new.pip("install", wheel := new.wheel("softmax", **bare))
     assert audited_glibc(wheel) == 17
     code = "import numpy, opkiln.ops; opkiln.check(opkiln.ops.softmax, numpy.arange(50, dtype='float16'))"

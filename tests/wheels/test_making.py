@@ -50,7 +50,7 @@ def test_a_users_op_makes_a_wheel_for_the_oldest_glibc(folder, capsys):
     [wheel] = (folder / "a b/c").iterdir()
     with zipfile.ZipFile(wheel) as contents:
         assert b'"libraries"' in contents.read("opkiln_prebuilt/my_kernels/manifest.json")
-        assert len([path for path in contents.namelist() if path.endswith(".json")]) == 3
+        assert len([path for path in contents.namelist() if path.endswith(".json")]) == 2
 
 
 def test_an_op_that_fails_to_build_fails_the_command(folder, monkeypatch, capsys):
