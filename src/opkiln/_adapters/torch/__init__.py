@@ -51,11 +51,13 @@ def _fits_its_storage(tensor: Any) -> bool:
     if not offset and tensor.is_contiguous():
         return bool(tensor.nbytes <= size)
     last = offset + sum(map(mul, tensor.shape, strides := tensor.stride())) - sum(strides)
-    return bool((last + 1) * tensor.itemsize <= size or not tensor.numel())
+    has_memory = tensor.data_ptr() != offset * tensor.itemsize  # a symbolic zero's storage has a size, but starts at 0
+    return bool(((last + 1) * tensor.itemsize <= size and has_memory) or not tensor.numel())
 
 
 def _why_plain_only(tensor: Any) -> str | None:
-    if _transforms_active() or torch._C._functorch.is_legacy_batchedtensor(tensor):
+    functorch = torch._C._functorch
+    if _transforms_active() or functorch.is_batchedtensor(tensor) or functorch.is_legacy_batchedtensor(tensor):
         return "is used under a torch.func transform, such as vmap"
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
         return "carries a forward-mode gradient"
@@ -85,11 +87,12 @@ def _find_place(tensor: Any) -> tuple[int, Callable[[Any], str | None] | None] |
 
 
 def _exchange() -> Exchange | None:
-    api, storage = getattr(_Tensor, "__dlpack_c_exchange_api__", None), torch.UntypedStorage
-    if type(api).__name__ != "PyCapsule":
-        return None
-    guards = _Tensor.is_neg, _Tensor.untyped_storage, storage.data_ptr, storage.nbytes
-    return Exchange(api, (_Tensor, _Parameter), _grad_enabled, *guards, {}, _find_place)
+    api = getattr(_Tensor, "__dlpack_c_exchange_api__", None)
+    return (
+        Exchange(api, _Tensor, _Parameter, _grad_enabled, {}, _find_place)
+        if type(api).__name__ == "PyCapsule"
+        else None
+    )
 
 
 class TorchAdapter(Adapter):
@@ -97,6 +100,7 @@ class TorchAdapter(Adapter):
     tensor_name = "torch tensor"
     address = staticmethod(torch.Tensor.data_ptr)
     _profiled = staticmethod(profiling.profiled)
+    _recorder = staticmethod(autograd.recorder)
 
     def owns(self, value: object) -> bool:
         return isinstance(value, _Tensor)
