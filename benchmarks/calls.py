@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from opkiln.builders import CUDAOpBuilder
+from scaling import resident_bytes
 from tabulate import tabulate
 from torch.nn import functional
 
@@ -141,7 +142,12 @@ def experts_step(make: Callable[..., Any]) -> Callable[[], Any]:
 
 def experts() -> Iterator[Row]:
     others = {"torch's fused": experts_step(partial(torch.optim.AdamW, fused=True))}
-    yield from compared("AdamW over 4,400 experts' tensors", experts_step(optim.AdamW), others, 1)
+    step = experts_step(optim.AdamW)
+    yield from compared("AdamW over 4,400 experts' tensors", step, others, 1)
+    before = resident_bytes()
+    for _ in range(_ROUNDS):
+        step()
+    print(f"Resident memory grew by {(resident_bytes() - before) / 1e6:.2f} MB in {_ROUNDS} more such steps.")
 
 
 def main() -> None:

@@ -3,7 +3,11 @@
 
 #include "binder.h"
 
+#ifdef __SANITIZE_ADDRESS__ /* each allocation is then a block of its own, whose bounds are checked */
+enum { CHUNK_BYTES = 0, MOST_IDLE_CHUNKS = 0 };
+#else
 enum { CHUNK_BYTES = 32 << 10, MOST_IDLE_CHUNKS = 256 };
+#endif
 
 typedef struct chunk {
     struct chunk *next;

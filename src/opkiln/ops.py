@@ -47,12 +47,7 @@ def __getattr__(name: str) -> _OpLike:
             raise ImportError(str(error), name=__name__) from None
         raise AttributeError(str(error)) from None  # Python's protocol for a missing name, as hasattr expects
 
-    builder = _builder_to_load(op)
-    # Without a kernel the op still works, and its first call says why it falls back.
-    tolerated = _errors.CannotBuildError if builder.run_on_hardware else _errors.BuildError
-    if builder._backend.target_is_known:
-        with _contextlib.suppress(tolerated, _errors.OpNotImplementedError):
-            builder.load()
+    _builder_to_load(op)._load_if_possible()
     globals()[name] = op
     return op
 

@@ -1,4 +1,4 @@
-"""Real libraries under AddressSanitizer and UBSan, with every report fatal. sanitized.py has the checks."""
+"""The binder and real libraries under AddressSanitizer and UBSan, with every report fatal. sanitized.py has the checks."""
 
 import json
 import os
@@ -15,10 +15,30 @@ COMPILER = (
     "gcc -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all "
     "--param asan-instrumentation-with-call-threshold=0"
 )
+WITH_THAT_BINDER = """
+import importlib.util, os, runpy, sys
+spec = importlib.util.spec_from_file_location("opkiln._runtime._binder", os.environ["SANITIZED_BINDER"])
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+from opkiln._runtime import _binder
+assert _binder.__file__ == spec.origin
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 def runtime(name):
     return subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _sanitized_binder(tmp_path_factory):
+    root, library = Path(__file__).parents[2], tmp_path_factory.mktemp("binder") / "_binder.so"
+    sources = [*root.glob("src/binder/*.c"), *root.glob("templates/front/*.c"), root / "templates/vector/pool.c"]
+    flags = ["-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", f"-I{root}/templates"]
+    subprocess.run([*COMPILER.split(), *flags, *sources, "-o", library], check=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SANITIZED_BINDER", str(library))
+        yield
 
 
 def sanitized(*arguments):
@@ -32,7 +52,7 @@ def sanitized(*arguments):
     # An older ASan collides with a newer kernel's random addresses. Some containers forbid turning those off.
     fixed_addresses = ["setarch", os.uname().machine, "-R"]
     can_fix = subprocess.run([*fixed_addresses, "true"], capture_output=True).returncode == 0
-    command = [*fixed_addresses * can_fix, sys.executable, script, *map(str, arguments)]
+    command = [*fixed_addresses * can_fix, sys.executable, "-c", WITH_THAT_BINDER, script, *map(str, arguments)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return [json.loads(line) for line in done.stdout.splitlines()]

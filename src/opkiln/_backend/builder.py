@@ -13,7 +13,7 @@ from opkiln._backend.buildable import Buildable
 from opkiln._build import cache
 from opkiln._build.obtain import look_up, obtain
 from opkiln._build.plan import Recipe
-from opkiln._errors import ArgumentError, OpNotImplementedError
+from opkiln._errors import ArgumentError, BuildError, CannotBuildError, OpNotImplementedError
 from opkiln._language.definition import Defined, Definition
 from opkiln._runtime.adapter import Adapter
 from opkiln._runtime.vendor import VendorOp
@@ -101,6 +101,12 @@ class OpBuilder(Buildable):
     def unreadable(cls, tensor: Any) -> str | None:
         """Why a tensor's memory is not what its strides say, as words that follow its name. Asked at every call."""
         return None
+
+    def _load_if_possible(self, verbose: bool = False) -> None:
+        """Without a kernel an op still works, and its first call says why it falls back."""
+        if self._backend.target_is_known:
+            with contextlib.suppress(CannotBuildError if self.run_on_hardware else BuildError, OpNotImplementedError):
+                self.load(verbose)
 
     def _recipes(self) -> list[Recipe]:
         return [self._backend.recipe(definition) for definition in self.op._definitions]

@@ -130,8 +130,7 @@ def _build(recipe: Recipe, build_key: str, verbose: bool) -> cache.Entry:
     if not (entry := _attempt(recipe, build_key, verbose) or _attempt(recipe, build_key, verbose)):
         raise OSError("its folder was removed during the build, twice")
     folders.discard(folders.writable_root() / "failed" / recipe.op_key)
-    if verbose or not recipe.quiet:
-        _settings.announce(f"built {recipe.title} in {time.monotonic() - started:.2f} s")
+    _settings.announce(f"built {recipe.title} in {time.monotonic() - started:.2f} s")
     return entry
 
 

@@ -46,7 +46,6 @@ class Recipe(NamedTuple):
     op_key: str
     build_key: Callable[[], str]
     plan: Callable[[], BuildPlan]
-    quiet: bool = False  # a helper library, whose build is not announced
     wanted: Wanted | None = None  # without it, no wheel is asked
     # For hand-written sources, whose headers only a build reveals: whether a library with these exports was made
     # from the headers that are there now. The flag says whether a compiler is at hand, with its own headers.

@@ -177,7 +177,7 @@ def _cache() -> dict[str, Any]:
 
 
 def _wheel(wheel: prebuilt.Wheel) -> dict[str, Any]:
-    ops = sorted({each.op for each in wheel.libraries if " " not in each.op})  # the rest are support libraries
+    ops = sorted({each.op for each in wheel.libraries if " " not in each.op})  # not an older wheel's support library
     about = {"name": wheel.name, "version": wheel.version, "built_by": wheel.generator or None}
     return about | {"backends": wheel.backends, "targets": wheel.targets, "ops": ops, "problem": wheel.problem}
 

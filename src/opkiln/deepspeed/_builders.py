@@ -1,13 +1,11 @@
 """Builders with DeepSpeed's interface, which load opkiln's modules."""
 
-import contextlib
 from typing import Any, ClassVar
 
 from deepspeed.accelerator import get_accelerator
 
 from opkiln import _registry, _settings
 from opkiln._backend.builder import OpBuilder, builder_for
-from opkiln._errors import BuildError, CannotBuildError, OpNotImplementedError
 from opkiln.deepspeed._fused_optimizers import FusedAdam, FusedLamb, FusedLion
 from opkiln.deepspeed._host_optimizers import CPUAdagrad, CPUAdam, CPULion
 from opkiln.deepspeed._module import Module
@@ -51,11 +49,7 @@ class Builder:
         cls = type(self)
         if cls._module is None:
             for builder in self._kernel_builders():
-                # Without a kernel the module still works, and its first call says why it falls back.
-                tolerated = CannotBuildError if builder.run_on_hardware else BuildError
-                if builder._backend.target_is_known:
-                    with contextlib.suppress(tolerated, OpNotImplementedError):
-                        builder.load(verbose)
+                builder._load_if_possible(verbose)
             cls._module = cls.module_class(lambda: cls.original().load())
         return cls._module
 
