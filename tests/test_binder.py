@@ -140,6 +140,28 @@ def test_a_cotangents_tangent_reaches_the_gradient():
         torch.testing.assert_close(torch.autograd.forward_ad.unpack_dual(gradient).tangent, expected)
 
 
+@pytest.mark.filterwarnings("ignore::opkiln.FallbackWarning")
+def test_a_saved_reduction_is_guarded_like_any_tensor():
+    x, weight = torch.randn(3, 8, requires_grad=True), torch.randn(8)
+    [expected] = torch.autograd.grad(F.rms_norm(x, (8,), weight, 1e-6).sum(), x)
+
+    def gradient(change):
+        def unpack(tensor):
+            return change(tensor) if tensor.numel() == 3 else tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, unpack):
+            return torch.autograd.grad(ops.rms_norm(x, weight).sum(), x)[0]
+
+    torch.testing.assert_close(gradient(lambda tensor: torch._neg_view(-tensor)), expected)
+    with pytest.raises(opkiln.ArgumentError, match="storage"):
+        gradient(shrunk)
+
+
+def test_a_scalar_on_the_meta_device_is_refused():
+    with pytest.raises(opkiln.ArgumentError, match="'eps' is on the meta device"):
+        ops.rms_norm(torch.ones(2), torch.ones(2), torch.empty((), device="meta"))
+
+
 @opkiln.op(weights=[])
 def every_form(whole: kl.Tensor, halves: kl.Tensor, rows: kl.PerRow, state: kl.InOut | None = None):
     low, high = kl.split(halves, 2)

@@ -457,3 +457,16 @@ def test_experts_that_skip_steps_keep_their_own_counts_in_one_buffer(master_weig
     for param, twin in zip(ours, theirs, strict=True):
         assert optimizer.state[param]["step"] == reference.state[twin]["step"]
         torch.testing.assert_close(optimizer.state[param].get("master", param), twin)
+
+
+def test_a_step_count_that_two_parameters_share_is_parted():
+    params = [torch.ones(3, requires_grad=True) for _ in range(2)]
+    optimizer = optim.AdamW(params)
+    for param in params:
+        param.grad = torch.ones(3)
+    optimizer.step()
+    optimizer.state[params[1]]["step"] = optimizer.state[params[0]]["step"]
+    optimizer.step()
+    params[1].grad = None
+    optimizer.step()
+    assert [optimizer.state[param]["step"] for param in params] == [3, 2]

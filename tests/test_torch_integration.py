@@ -439,3 +439,19 @@ def test_arguments_are_checked_alike_under_a_dispatch_mode():
         assert scaled(torch.ones(1), np.float32(0.5)).item() == 0.5
         with pytest.raises(opkiln.ArgumentError, match="'weight' must be a torch tensor"):
             ops.rms_norm(torch.ones(3), 1.0)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="compiled autograd is started another way")
+@pytest.mark.parametrize("is_forward_compiled", [True, False])
+def test_compiled_autograd(is_forward_compiled, recwarn):
+    torch._dynamo.reset()
+    function = torch.compile(lambda x, w: ops.rms_norm(x, w), backend="eager") if is_forward_compiled else ops.rms_norm
+    for rows in (3, 4, 5):
+        x, w = tensors = leaf(rows, 8), leaf(8)
+        loss = function(x, w).sum()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=is_forward_compiled)):
+            loss.backward()
+        doubles = exact(x, w)
+        for tensor, expected in zip(tensors, torch.autograd.grad(plain_norm(*doubles).sum(), doubles), strict=True):
+            assert_matches(tensor.grad, expected, scale=4)
+    assert not [warning for warning in recwarn if "_binder" in str(warning.message)]

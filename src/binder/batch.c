@@ -66,9 +66,11 @@ int truth_of(PyObject *new_reference) {
 }
 
 bool take_integer(PyObject *new_reference, int64_t *value) {
-    if (!new_reference) return false;
-    *value = (intptr_t)PyLong_AsVoidPtr(new_reference); /* an address may have its top bit set */
-    Py_DecRef(new_reference);
+    PyObject *integer = new_reference;
+    if (integer && integer->type != &PyLong_Type) integer = PyNumber_Index(integer), Py_DecRef(new_reference);
+    if (!integer) return false;
+    *value = (intptr_t)PyLong_AsVoidPtr(integer); /* an address may have its top bit set */
+    Py_DecRef(integer);
     return *value || !PyErr_Occurred();
 }
 

@@ -111,6 +111,8 @@ static bool find_entry(batch *b, reading *r) {
         PyObject *entry = key ? PyDict_GetItem(field(r->table, TABLE_ENTRIES), key) : 0;
         Py_DecRef(key);
         if (!(r->entry = entry ? hold(b, Py_NewRef(entry)) : 0)) return false;
+        PyObject *holds = field(entry, ENTRY_HOLDS);
+        if (holds != Py_None && truth_of(PyObject_CallNoArgs(holds)) < 1) return r->entry = 0, false;
         memcpy(&r->entry_key, &r->key, key_bytes(r));
     }
     return !okl_broadcast(descriptor_field(r->entry, ENTRY_DESCRIPTOR), r->inputs, &r->domain, &misfit);

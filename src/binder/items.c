@@ -107,8 +107,7 @@ static bool add_given(batch *b, PyObject *given, PyObject *made, PyObject *sizes
         tensor_facts facts;
         tensors[n] = (okl_tensor){0};
         if (is_backward && field(objects, n) == Py_None) continue;
-        const bool is_users = n < call->input_count + 2 * call->result_count; /* and not a reduction that we saved */
-        if (!read_tensor(b, field(objects, n), is_backward && is_users, &tensors[n], &facts)) return false;
+        if (!read_tensor(b, field(objects, n), is_backward, &tensors[n], &facts)) return false;
         if (facts.dtype != call->buffers[n].dtype || facts.place != place) return false;
         if (is_backward && !has_its_shape(&tensors[n], &domain, &call->buffers[n])) return false;
     }

@@ -46,8 +46,8 @@ extern PyObject *PyExc_Exception;
 #define Py_None (&_Py_NoneStruct)
 #define Py_True (&_Py_TrueStruct)
 
-void Py_IncRef(PyObject *), Py_DecRef(PyObject *);
-PyObject *Py_NewRef(PyObject *), *Py_BuildValue(const char *, ...), *PyModule_Create2(PyModuleDef *, int);
+void Py_DecRef(PyObject *);
+PyObject *Py_NewRef(PyObject *), *Py_BuildValue(const char *, ...), *PyNumber_Index(PyObject *), *PyModule_Create2(PyModuleDef *, int);
 PyObject *PyBool_FromLong(long), *PyFloat_FromDouble(double), *PyLong_FromLongLong(long long), *PyLong_FromVoidPtr(void *);
 double PyFloat_AsDouble(PyObject *);
 long long PyLong_AsLongLong(PyObject *);
@@ -56,7 +56,7 @@ PyObject *PyBytes_FromStringAndSize(const char *, Py_ssize_t);
 char *PyBytes_AsString(PyObject *);
 PyObject *PyTuple_New(Py_ssize_t), *PyTuple_GetItem(PyObject *, Py_ssize_t), *PySequence_Tuple(PyObject *);
 PyObject *PyList_New(Py_ssize_t), *PyList_GetItem(PyObject *, Py_ssize_t);
-Py_ssize_t PyTuple_Size(PyObject *), PyList_Size(PyObject *);
+Py_ssize_t PyTuple_Size(PyObject *);
 int PyTuple_SetItem(PyObject *, Py_ssize_t, PyObject *), PyList_SetItem(PyObject *, Py_ssize_t, PyObject *);
 int PyList_Append(PyObject *, PyObject *);
 PyObject *PyDict_GetItem(PyObject *, PyObject *);

@@ -68,3 +68,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def in_words(error: BaseException) -> str:
     """opkiln's own messages explain themselves. Another's needs its class."""
     return str(error) if isinstance(error, OpkilnError) else f"{type(error).__name__}: {error}"
+
+
+def named(op: str, error: Exception) -> Exception:
+    """The same error, with the op's name at its start."""
+    return type(error)(f"{op}: {str(error).removeprefix(f'{op}: ')}")

@@ -233,3 +233,12 @@ def test_a_users_op_of_the_same_name_is_not_the_vendors():
 
     forward, _ = compare(rms_norm, lambda x, weight: x * weight + 1e-6, random([X, ROW]), False)
     assert forward.launches and not forward.operators
+
+
+def test_the_preference_is_read_at_each_call(monkeypatch):
+    x, weight = (tensor.npu() for tensor in random([X, ROW]))
+    for preferred in ("1", "0", "1"):
+        monkeypatch.setenv("OPKILN_PREFER_GENERATED", preferred)
+        with watching() as seen:
+            ops.rms_norm(x, weight)
+        assert seen.operators["npu_rms_norm"] == (preferred == "0")

@@ -1,4 +1,4 @@
-"""The binder and real libraries under AddressSanitizer and UBSan, with every report fatal. sanitized.py has the checks."""
+"""The binder and real libraries under AddressSanitizer and UBSan, every report fatal. sanitized.py has the checks."""
 
 import json
 import os

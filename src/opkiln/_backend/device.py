@@ -140,7 +140,7 @@ class DeviceBackend(Backend):
 
         def workspace(size: int) -> tuple[Any, int]:
             tensor = make((size,), (1,), *last)
-            return tensor, adapter.address(tensor)
+            return tensor, int(adapter.address(tensor))
 
         def refusal(op: str, status: int, message: bytes) -> Exception:
             text = message.decode(errors="replace")
@@ -156,7 +156,9 @@ class DeviceBackend(Backend):
             found = opened(type(self.hooks), device, adapter)
             found.stream()  # if it cannot be read, the call can still fall back
             cores = found.cores()
-            access = DeviceAccess(device_index(device), found.current, found.made_current, found.stream, workspace)
+            access = DeviceAccess(
+                device_index(device), found.current_reader(), found.made_current, found.stream, workspace
+            )
         return Launcher(refusal, partial(int, cores), device=access)
 
     def environment(self) -> dict[str, str]:

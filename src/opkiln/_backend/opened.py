@@ -17,7 +17,8 @@ class Opened(NamedTuple):
     made_current: Callable[[], AbstractContextManager[Any]]
     stream: Callable[[], int]
     is_capturing: Callable[[], bool]
-    current: Callable[[], int] | None = None  # the current device's index, if asking is quicker than `made_current`
+    # Gives a function for the current device's index, if asking that is quicker than `made_current`.
+    current_reader: Callable[[], Callable[[], int] | None] = lambda: None
 
 
 def device_index(device: str) -> int:
@@ -34,7 +35,7 @@ def opened(backend: type[DeviceHooks], device: str, adapter: Adapter | None) -> 
             partial(backend.on_device, index),
             backend._stream_reader(index),
             backend.is_capturing,
-            backend._current_reader(),
+            backend._current_reader,
         )
     seen = adapter.open_device(device)
     target, usual_cores = backend.identify(chip := seen.chip)

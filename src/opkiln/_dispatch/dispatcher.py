@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from opkiln._dispatch import device_scalars
-from opkiln._errors import ArgumentError, DataError
+from opkiln._errors import ArgumentError, DataError, named
 from opkiln._language.definition import Defined, Definition
 from opkiln._language.signature import Parameter
 from opkiln._runtime import _binder, tables
@@ -79,15 +79,11 @@ class Dispatcher:
 
         return Router(self.op, self.definition, self.replacements, self.pinned, self._checks_first_use)
 
-    def named(self, error: Exception) -> Exception:
-        prefix = f"{self.definition.name}: "
-        return type(error)(prefix + str(error).removeprefix(prefix))
-
     def bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         try:
             return self._signature.bind(args, kwargs)
         except ArgumentError as error:
-            raise self.named(error) from None
+            raise named(self.definition.name, error) from None
 
     def checked(self, values: Sequence[Any]) -> list[tuple[Arguments, Sequence[Any]]]:
         """The checked arguments and the values of each item of a call."""
@@ -96,7 +92,7 @@ class Dispatcher:
             items = map(zipped.item, range(zipped.count)) if zipped else [values]
             return [(Arguments(self.definition, self.adapter(item), item), item) for item in items]
         except ArgumentError as error:
-            raise self.named(error) from None
+            raise named(self.definition.name, error) from None
 
     def adapter(self, values: Sequence[Any]) -> Adapter:
         lead = values[self._signature.lead]
@@ -129,7 +125,7 @@ class Dispatcher:
                 return self.definition.inline(values)
             return (self.prepare(values) if self.zipped(values) else self._prepared_here(values, EVERY_TENSOR))()
         except (ArgumentError, DataError) as error:
-            raise self.named(error) from None
+            raise named(self.definition.name, error) from None
 
     def _prepared_here(self, values: Sequence[Any], tracked: int) -> Callable[[], Any]:
         zipped = self.zipped(values)
@@ -181,15 +177,12 @@ class Dispatcher:
         return self.router.route(arguments, values, takes_vendor)
 
     def _enter(self, known: tables.Entry | bytes, arguments: Arguments, call: Call) -> None:
-        key = known if isinstance(known, bytes) else known.key
-        entry = self.table.entries.get(key)
-        if entry and (entry.kernel or entry.record):
-            return
-        kernel = self.router.settled_kernel(arguments, call)
-        if entry is None or kernel:
+        kernel, holds = self.router.settled(arguments, call)
+        if isinstance(known, bytes) or (kernel and not (known.kernel or known.record)):
+            key = known if isinstance(known, bytes) else known.key
             record = call.recorder(arguments.wanted) if kernel and arguments.wanted else None
             passed = arguments.descriptor, None if record else kernel, record, arguments.program.returns_tuple
-            self.table.entries[key] = tables.Entry(*passed, key, arguments)
+            self.table.entries[key] = tables.Entry(*passed, holds, key, arguments)
 
     def _reads_scalars_on(self, device: str) -> bool:
         return device != "cpu" or bool(self.pinned and self.pinned.emulated)

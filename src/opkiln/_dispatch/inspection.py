@@ -8,7 +8,7 @@ from opkiln import _settings
 from opkiln._build import cache
 from opkiln._build.obtain import look_up
 from opkiln._dispatch.dispatcher import Dispatcher
-from opkiln._errors import CannotBuildError, DataError, OpNotImplementedError
+from opkiln._errors import CannotBuildError, DataError, OpNotImplementedError, named
 from opkiln._runtime.arguments import Arguments
 from opkiln._runtime.calls import PlainCall
 from opkiln._runtime.lists import gathered
@@ -23,7 +23,7 @@ def reference(dispatcher: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, A
             for arguments, item in dispatcher.checked(values)
         ]
     except DataError as error:
-        raise dispatcher.named(error) from None
+        raise named(definition.name, error) from None
     program = definition.program(definition.signature.structure(values))
     count = len(program.results) + len(program.updates)
     outputs = [[item[n] for item in items] for n in range(count)] if dispatcher.zipped(values) else items[0]

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -89,12 +89,13 @@ class Router:
         self._allow_fallback(kernel)
         return PlainCall(arguments)
 
-    def settled_kernel(self, arguments: Arguments, call: Call) -> Kernel | None:
-        """The call's kernel, if every call with its key will take it, whatever its sizes and scalars."""
+    def settled(self, arguments: Arguments, call: Call) -> tuple[Kernel | None, Callable[[], bool] | None]:
+        """The call's kernel if all with its key will take it, and the setting that this depends on, if any."""
         if not isinstance(call, KernelCall) or self.replacement(arguments.device):
-            return None
-        vendor = self._vendor_op(arguments)
-        return None if vendor and vendor[1] else call.kernel
+            return None, None
+        if not (vendor := self._vendor_op(arguments)) or not vendor[1]:
+            return call.kernel, None
+        return (call.kernel, _settings.prefer_generated) if _settings.prefer_generated() else (None, None)
 
     def builder(self, arguments: Arguments) -> OpBuilder | str:
         """The builder to ask for a kernel, or the reason why there is none to ask."""
@@ -173,20 +174,21 @@ class Router:
         return call
 
     def _vendor_op(self, arguments: Arguments) -> tuple[VendorOp, bool] | None:
-        """The vendor's op for the call's device, and whether it comes first. They are operators of torch packages."""
+        """The vendor's op for the call's device, and whether its backend puts it first. They are all torch's."""
         if arguments.adapter.name != "torch" or self._pinned or self._definition not in self._op._definitions:
             return None
         if (device := arguments.device) not in self._vendor_ops:
             backend = _registry.load(_registry.BACKENDS, _registry.backend_for_device(device))
             vendor = backend and backend.vendor_op(self._op)
             self._vendor_ops[device] = (vendor, backend.vendor_ops_first) if backend and vendor else None
-        found = self._vendor_ops[device]
-        return found and (found[0], found[1] and not _settings.prefer_generated())
+        return self._vendor_ops[device]
 
     def vendor_for(self, arguments: Arguments, values: Sequence[Any]) -> tuple[VendorOp, bool] | None:
-        """The same, if it takes this call."""
+        """The same if it takes this call, with the user's preference taken into account."""
         found = None if _why_no_kernel(arguments) else self._vendor_op(arguments)
-        return found if found and found[0].accepts(arguments.named(values)) else None
+        if not found or not found[0].accepts(arguments.named(values)):
+            return None
+        return found[0], found[1] and not _settings.prefer_generated()
 
     def _allow_fallback(self, reason: str) -> None:
         name = self._op.__name__

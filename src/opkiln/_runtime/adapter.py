@@ -147,7 +147,7 @@ class Adapter(ABC):
                 return None
         except ArgumentError:
             return None
-        geometry = self.address(tensor), tuple(info.sizes), tuple(info.strides), 1
+        geometry = int(self.address(tensor)), tuple(info.sizes), tuple(info.strides), 1
         return (
             DTYPE_CODES[info.dtype],
             place_of(info.device),

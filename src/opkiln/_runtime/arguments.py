@@ -67,7 +67,10 @@ class Arguments:
                 lead = signature.names[signature.lead]
                 raise ArgumentError(f"{label} is on {info.device}, but {lead!r} is on {self.device}. Move one.")
         for position, kind in zip(self.scalar_positions, program.scalars, strict=True):
-            check_scalar(values[position], kind, repr(signature.names[position]), adapter)
+            scalar, label = values[position], repr(signature.names[position])
+            check_scalar(scalar, kind, label, adapter)
+            if adapter.owns(scalar) and adapter.device(scalar) == "meta" != self.device:
+                raise ArgumentError(f"{label} is on the meta device, and has no value. Pass a number.")
         self._domain = Shapes(program, [info.sizes for info in infos], self.labels).domain
         self.variant = Variant(structure, tuple(info.dtype for info in infos))
         self.plain_only = [info.plain_only for info in infos]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from opkiln._errors import ArgumentError, DataError, named
 from opkiln._graph.nodes import Node
 from opkiln._graph.shapes import Shapes, Sizes
 from opkiln._runtime.arguments import Arguments, sizes_of
@@ -24,9 +25,9 @@ class Call(Passes):
 
     def run(self, arguments: Arguments, values: Sequence[Any]) -> Any:
         """A whole call, recorded by the framework's autograd if it needs a gradient."""
-        tensors, scalars = arguments.tensors(values), arguments.scalars(values)
+        tensors, scalars = arguments.tensors(values), arguments.numbers(arguments.scalars(values))
         if arguments.is_recorded:
-            return self.recorder(arguments.wanted)(tensors, arguments.numbers(scalars), sizes_of(tensors))
+            return self.recorder(arguments.wanted)(tensors, scalars, sizes_of(tensors))
         self.mark_written(tensors)
         return arguments.returned(self.forward(tensors, scalars, False))
 
@@ -44,7 +45,10 @@ class Call(Passes):
         )
 
         def recorded(tensors: Sequence[Any], scalars: Sequence[Any], sizes: tuple[Sizes, ...]) -> Any:
-            results = record((tape, scalars, sizes), *tensors)
+            try:
+                results = record((tape, scalars, sizes), *tensors)
+            except (ArgumentError, DataError) as error:
+                raise named(self.name, error) from None
             return tuple(results) if returns_tuple else results[0]
 
         return self._recorders.setdefault(wanted, recorded)

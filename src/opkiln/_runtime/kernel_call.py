@@ -79,24 +79,24 @@ class KernelCall(Call):
         if gradients is not None:
             return gradients
         shapes = Shapes(self.program, sizes, self.arguments.labels)
-        if self._has_plain_only(tensors, self.backward_buffers, shapes, "the backward pass"):
+        if self._has_plain_only(tensors, shapes):
             return self.plain.backward(tensors, scalars, wanted, sizes)
         return self.refuse_size(sizes)
 
-    def _has_plain_only(self, tensors: Sequence[Any], passed: Sequence[Buffer], shapes: Shapes, reader: str) -> bool:
+    def _has_plain_only(self, tensors: Sequence[Any], shapes: Shapes) -> bool:
         """Raises if a tensor is not what it was. Hooks and checkpointing may hand back anything."""
         adapter, has_plain_only = self.arguments.adapter, False
-        for tensor, buffer in zip(tensors, passed, strict=False):
+        for tensor, buffer in zip(tensors, self.backward_buffers, strict=False):
             if tensor is not None:
-                info = adapter.describe(tensor, f"a tensor saved for {reader}")
+                info = adapter.describe(tensor, repr(buffer.name))
                 if info.plain_only:
                     has_plain_only = True
                     continue
-                adapter.check_memory(tensor, f"a tensor saved for {reader}")
+                adapter.check_memory(tensor, repr(buffer.name))
                 expected = (buffer.dtype, shapes.tensor_sizes(buffer.form), self.arguments.device)
                 if (info.dtype, info.sizes, info.device) != expected:
                     raise ArgumentError(
-                        f"{self.name}: {reader} needs {buffer.name!r} to be {expected}, "
+                        f"{self.name}: the backward pass needs {buffer.name!r} to be {expected}, "
                         f"but it has become {info.dtype, info.sizes, info.device}."
                     )
         return has_plain_only
@@ -120,7 +120,7 @@ def run_together(items: Sequence[tuple[KernelCall, Sequence[Any]]]) -> list[list
         return []
     first, count = items[0][0], len(items[0][0].program.results)
     tensors, scalars = first.arguments.tensors, first.arguments.scalars
-    given = tuple((call.kernel, tensors(values), scalars(values)) for call, values in items)
+    given = tuple((call.kernel, tensors(values), first.arguments.numbers(scalars(values))) for call, values in items)
     outputs = _binder.run(first._reader, given, first._results, None)
     if outputs is None:
         first._refuse_forward([item[1] for item in given])

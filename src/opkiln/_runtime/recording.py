@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
@@ -12,8 +11,10 @@ from opkiln._graph.program import Program
 from opkiln._graph.shapes import Sizes
 
 
-def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def picker(positions: Sequence[int], is_traced: bool = False) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """A quick function that takes the items at these positions."""
+    if is_traced:  # compiled autograd cannot follow an itemgetter
+        return lambda items: [items[position] for position in positions]
     if len(positions) > 1:
         return itemgetter(*positions)
     return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
@@ -24,6 +25,7 @@ class Passes(ABC):
 
     name: str
     program: Program
+    is_traceable = False  # whether a framework's compiler can follow `backward`
 
     @abstractmethod
     def forward(self, tensors: Sequence[Any], scalars: Sequence[Any], save: bool) -> list[Any]:
@@ -56,28 +58,18 @@ class Tape:
 
     def __init__(self, passes: Passes, wanted: Iterable[int]) -> None:
         self.passes, self.wanted = passes, tuple(wanted)
-        self.inputs, self.results = len(passes.program.inputs), len(passes.program.results)
-        # From the wanted gradients and a None, to one of those for each input.
-        self.spread = picker([self.wanted.index(n) if n in self.wanted else -1 for n in range(self.inputs)])
-
-    @cached_property
-    def _kept_slots(self) -> list[int]:
-        first_result, reads = self.inputs + self.results, self.passes.reads(self.wanted)
+        inputs, self.results = len(passes.program.inputs), len(passes.program.results)
+        first_result, reads = inputs + self.results, passes.reads(self.wanted)
         first_saved = first_result + self.results
-        read = [slot for slot in (*range(self.inputs), *range(first_result, first_saved)) if slot in reads]
-        return read + [first_saved + number for number in range(len(self.passes.program.saved))]
-
-    @cached_property
-    def keep(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
-        """Takes the inputs, then the forward pass's outputs."""
-        return picker([slot if slot < self.inputs else slot - self.results for slot in self._kept_slots])
-
-    @cached_property
-    def restore(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
-        """Takes what was kept, then the cotangents, then a None."""
-        given = [*self._kept_slots, *range(self.inputs, self.inputs + self.results)]
-        count = self.inputs + 2 * self.results + len(self.passes.program.saved)
-        return picker([given.index(slot) if slot in given else -1 for slot in range(count)])
+        saved = range(first_saved, first_saved + len(passes.program.saved))
+        kept = [slot for slot in (*range(inputs), *range(first_result, first_saved)) if slot in reads] + [*saved]
+        given, is_traced = [*kept, *range(inputs, first_result)], passes.is_traceable
+        # Takes the inputs, then the forward pass's outputs.
+        self.keep = picker([slot if slot < inputs else slot - self.results for slot in kept])
+        # Takes what was kept, then the cotangents, then a None.
+        self.restore = picker([given.index(slot) if slot in given else -1 for slot in range(saved.stop)], is_traced)
+        # From the wanted gradients and a None, to one of those for each input.
+        self.spread = picker([self.wanted.index(n) if n in self.wanted else -1 for n in range(inputs)], is_traced)
 
 
 Taped = tuple[Tape, Sequence[Any], tuple[Sizes, ...]]  # with a call's scalars, and its tensors' sizes

@@ -88,6 +88,7 @@ class Entry(NamedTuple):
     kernel: Kernel | None
     record: Callable[..., Any] | None  # for a call that needs a gradient. It takes tensors, scalars and sizes
     returns_tuple: bool
+    holds: Callable[[], bool] | None  # for a kernel that a setting chose: whether it still says so
     key: bytes
     arguments: Any  # the `Arguments` that every such call has
 

@@ -19,13 +19,14 @@ class StepCounts:
             state["step"] = view
 
     def choose(self, counts: Sequence[Any]) -> bool:
-        """Makes these the counts of the coming step, unless any lies outside the buffer."""
+        """Makes these the counts of the coming step, unless any lies outside the buffer, or two are one."""
         try:
             addresses = np.fromiter(map(torch.Tensor.data_ptr, counts), np.int64, len(counts))
         except (TypeError, RuntimeError):  # a number, as in a new state, or a tensor with no memory of its own
             return False
         self._chosen = (addresses - self._start) // self._counts.itemsize
-        return bool(self._chosen.min() >= 0 and self._chosen.max() < len(self._counts))
+        is_inside = self._chosen.min() >= 0 and self._chosen.max() < len(self._counts)
+        return bool(is_inside and np.bincount(self._chosen).max() == 1)
 
     def upcoming(self) -> int | list[int]:
         counts = self._counts[self._chosen].astype(int) + 1

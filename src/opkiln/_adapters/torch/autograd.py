@@ -10,7 +10,7 @@ from opkiln._adapters.torch.profiling import in_row, is_profiling, row_of
 from opkiln._runtime.adapter import adapter_for
 from opkiln._runtime.recording import Taped
 
-_creates_graph = torch.is_grad_enabled
+_creates_graph, _is_compiling = torch.is_grad_enabled, torch.compiler.is_dynamo_compiling
 
 
 class FusedOp(torch.autograd.Function):
@@ -27,13 +27,19 @@ class FusedOp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        (tape, scalars, sizes), kept = ctx.call, ctx.saved_tensors
-        passes, given = tape.passes, (tape.restore((*kept, *cotangents, None)), scalars, tape.wanted, sizes)
+        tape, scalars, sizes = ctx.call
+        passes, is_compiling = tape.passes, _is_compiling()  # as under compiled autograd
+        if is_compiling and not passes.is_traceable:
+            return torch.compiler.disable(FusedOp.backward)(ctx, *cotangents)  # type: ignore[no-any-return]
+        kept = ctx.saved_tensors
         if _creates_graph():
             passes = passes.plain
             for tensor in kept:  # torch's own ops would read past a storage that has shrunk
                 adapter_for(tensor).describe(tensor, "a tensor saved for the backward pass")
-        found = in_row(passes.name, partial(passes.backward, *given)) if is_profiling() else passes.backward(*given)
+        backward = passes.backward
+        if not is_compiling and is_profiling():
+            backward = partial(in_row, passes.name, backward)
+        found = backward(tape.restore((*kept, *cotangents, None)), scalars, tape.wanted, sizes)
         return None, *tape.spread((*found, None))
 
 

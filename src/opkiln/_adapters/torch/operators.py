@@ -16,7 +16,7 @@ import torch
 from opkiln._adapters.torch import autograd, profiling
 from opkiln._build.plan import key_of
 from opkiln._dispatch.dispatcher import Dispatcher, by_token
-from opkiln._errors import ArgumentError, DataError
+from opkiln._errors import ArgumentError, DataError, named
 from opkiln._graph.shapes import Sizes
 from opkiln._runtime.arguments import Arguments, sizes_of
 from opkiln._runtime.calls import Call
@@ -101,10 +101,11 @@ class _Operator:
     """The forward operator returns the results, then the saved reductions."""
 
     def __init__(self, name: str, dispatcher: Dispatcher, structure: tuple[Any, ...], schemas: tuple[str, ...]) -> None:
-        self._name, self._structure, self.dispatcher = name, structure, dispatcher
+        self.name, self.dispatcher = name, dispatcher
         program, signature = dispatcher.definition.program(structure), dispatcher.definition.signature
         tensors, scalars = signature.present(structure, "tensor"), signature.present(structure, "scalar")
         self._positions = sorted(tensors + scalars)  # of the operator's arguments, among the op's
+        self._order = [*map((tensors + scalars).index, self._positions)]
         self._tensor_slots = [*map(self._positions.index, tensors)]
         self._blank = dispatcher.definition.values(structure, [None] * len(tensors), [None] * len(scalars))
 
@@ -133,13 +134,10 @@ class _Operator:
             values[position] = value
         return values
 
-    def called(self, suffix: str, leading: Sequence[Any], tensors: Sequence[Any], scalars: Sequence[Any]) -> Any:
-        """Through torch's dispatcher, and below its autograd."""
-        values = self.dispatcher.definition.values(self._structure, tensors, scalars)
-        with torch._C._AutoDispatchBelowAutograd():
-            return getattr(torch.ops.opkiln, self._name + suffix).default(
-                *leading, *(values[n] for n in self._positions)
-            )
+    def passed(self, tensors: Sequence[Any], scalars: Sequence[Any]) -> list[Any]:
+        """The operator's arguments, from the op's tensors and scalars."""
+        given = [*tensors, *scalars]
+        return [given[number] for number in self._order]
 
     @staticmethod
     def _returned(outputs: Sequence[Any]) -> Any:
@@ -156,7 +154,7 @@ class _Operator:
                 call.mark_written(tensors)
                 return self._returned(profiling.profiled(call.name, partial(call.forward, tensors, scalars, True))())
         except (ArgumentError, DataError) as error:
-            raise self.dispatcher.named(error) from None
+            raise named(self.dispatcher.definition.name, error) from None
 
     def _checked(self, passed: Sequence[Any]) -> tuple[Arguments, Sequence[Any]]:
         def concrete(value: Any) -> Any:
@@ -174,13 +172,16 @@ class _Operator:
         made, sizes = arguments.buffers[len(tensors) :], arguments.shapes(tensors).tensor_sizes
         return self._returned([lead.new_empty(sizes(each.form), dtype=getattr(torch, each.dtype)) for each in made])
 
+    def below_autograd(self, passed: Sequence[Any]) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return getattr(torch.ops.opkiln, self.name).default(*passed)
+
     def _recorded(self, *passed: Any) -> Any:
         """The same autograd.Function as an eager call's, around the two operators."""
         tensors = [passed[slot] for slot in self._tensor_slots]
         wanted = [n for n, tensor in enumerate(tensors) if tensor.requires_grad] if torch.is_grad_enabled() else []
         if not wanted:
-            with torch._C._AutoDispatchBelowAutograd():
-                return getattr(torch.ops.opkiln, self._name).default(*passed)
+            return self.below_autograd(passed)
         call = _ThroughOperators(self._checked(passed)[0], self)
         # The backward pass must see the value that a scalar has now.
         scalars = [n.clone() if torch.is_tensor(n) else n for n in call.arguments.scalars(self._values(passed))]
@@ -203,13 +204,15 @@ class _Operator:
 
 
 class _ThroughOperators(Call):
+    is_traceable = True
+
     def __init__(self, arguments: Arguments, operator: _Operator) -> None:
         super().__init__(arguments)
         self._operator = operator
         self.saved: list[Any] = []
 
     def forward(self, tensors: Sequence[Any], scalars: Sequence[Any], save: bool) -> list[Any]:
-        outputs = self._operator.called("", (), tensors, scalars)
+        outputs = self._operator.below_autograd(self._operator.passed(tensors, scalars))
         outputs = [outputs] if isinstance(outputs, torch.Tensor) else [*outputs]
         self.saved = outputs[len(self.program.results) :]
         return outputs
@@ -223,4 +226,5 @@ class _ThroughOperators(Call):
             torch.zeros((), dtype=getattr(torch, dtype), device=device).expand(shape) if tensor is None else tensor
             for tensor, dtype, shape in zip(tensors, dtypes, sizes, strict=False)
         ]
-        return [*self._operator.called("_backward", ([*tensors[len(inputs) :]], [*wanted]), inputs, scalars)]
+        backward = getattr(torch.ops.opkiln, f"{self._operator.name}_backward")
+        return [*backward([*tensors[len(inputs) :]], [*wanted], *self._operator.passed(inputs, scalars))]

@@ -13,9 +13,9 @@ def row_of(op: str) -> str:
     return f"opkiln::{op}"
 
 
-def in_row(op: str, work: Callable[[], Any]) -> Any:
+def in_row(op: str, work: Callable[..., Any], *arguments: Any) -> Any:
     with torch._C._profiler._RecordFunctionFast(row_of(op)):  # record_function is an operator, which a tracer would see
-        return work()
+        return work(*arguments)
 
 
 def profiled(op: str, work: Callable[[], Any]) -> Callable[[], Any]:
