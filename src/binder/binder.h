@@ -69,6 +69,8 @@ PyObject *tuple_of(int32_t count, const int64_t *values, int shift);
 /* views.c. Tensors that are not `guarded` have been read before, so only their geometry is asked for. */
 bool use_reader(batch *b, PyObject *reader, bool guarded);
 bool read_tensor(batch *b, PyObject *object, bool guarded, okl_tensor *tensor, tensor_facts *facts);
+enum { WARMED_TOGETHER = 32 };
+void warm_tensors(batch *b, PyObject *objects, Py_ssize_t first);
 bool read_address(batch *b, PyObject *object, char **address);
 bool read_sizes(batch *b, PyObject *sizes, okl_tensor *tensor);
 bool read_number(int role, PyObject *number, okl_word *word);

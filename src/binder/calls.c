@@ -87,6 +87,7 @@ static bool read_item(batch *b, reading *r, Py_ssize_t number, bool only_lists) 
         }
         const int32_t slot = is_tensor ? r->input_count++ : role == OPTION ? 0 : r->scalar_count++;
         if (only_lists && !is_list) continue;
+        if (is_list && is_tensor && b->count >= WARMED_TOGETHER && number % WARMED_TOGETHER == 0) warm_tensors(b, r->values[n], number);
         if (role == OPTION) {
             if (!(*key = choice_of(field(field(r->table, TABLE_CHOICES), n), value))) return false;
         } else if (!is_tensor) {
@@ -142,7 +143,7 @@ static bool add_items(batch *b, reading *r, uint64_t tracked) {
     for (int32_t n = 0; n < call->result_count; n++) results[n] = call->input_count + n;
     for (int32_t n = 0; n < call->input_count && !accesses; n++) {
         if (!call->buffers[n].written) continue;
-        if (!(b->written = hold(b, PyList_New(0))) || !(accesses = room_for(b, b->count * call->input_count * sizeof *accesses))) return false;
+        if (!(b->written = hold(b, PyList_New(0))) || !(accesses = room_for(b, 2 * b->count * call->input_count * sizeof *accesses))) return false;
     }
     for (Py_ssize_t number = 0; number < b->count; number++) {
         if (number && !(read_item(b, r, number, true) && find_entry(b, r))) return false;

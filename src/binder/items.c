@@ -148,7 +148,7 @@ PyObject *find_overlap(PyObject *module, PyObject *const *args, Py_ssize_t count
     const Py_ssize_t total = PyTuple_Size(args[1]);
     batch *b = begin_batch();
     okl_tensor *tensors = b && use_reader(b, args[0], true) ? room_for(b, total * sizeof *tensors) : 0;
-    okl_access *accesses = tensors ? room_for(b, total * sizeof *accesses) : 0;
+    okl_access *accesses = tensors ? room_for(b, 2 * total * sizeof *accesses) : 0;
     int64_t readable = 0;
     for (Py_ssize_t n = 0; accesses && n < total && !PyErr_Occurred(); n++) {
         tensor_facts facts;

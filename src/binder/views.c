@@ -26,9 +26,10 @@ static const struct {
 
 /* An Exchange, unpacked once. Only torch has one. */
 static struct exchange {
-    PyObject *tuple, *tensor, *parameter, *is_recording, *is_negated;
+    PyObject *tuple, *tensor, *parameter, *is_recording;
     int (*view_of)(PyObject *, dl_tensor *);
     int32_t (*storage_offset)(void *tensor, int64_t *elements), (*storage_bytes)(void *tensor, int64_t *bytes);
+    bool (*is_negated)(void *tensor);
 } torch;
 
 static PyObject *requires_grad, *implementation;
@@ -42,8 +43,9 @@ static bool unpack(PyObject *exchange) {
     if (api)
         torch = (struct exchange){
             Py_NewRef(exchange), field(exchange, EXCHANGE_TENSOR), field(exchange, EXCHANGE_PARAMETER),
-            field(exchange, EXCHANGE_IS_RECORDING), field(exchange, EXCHANGE_IS_NEGATED), api->major == 1 ? api->view_of : 0,
-            PyLong_AsVoidPtr(field(exchange, EXCHANGE_STORAGE_OFFSET)), PyLong_AsVoidPtr(field(exchange, EXCHANGE_STORAGE_BYTES))};
+            field(exchange, EXCHANGE_IS_RECORDING), api->major == 1 ? api->view_of : 0,
+            PyLong_AsVoidPtr(field(exchange, EXCHANGE_STORAGE_OFFSET)), PyLong_AsVoidPtr(field(exchange, EXCHANGE_STORAGE_BYTES)),
+            PyLong_AsVoidPtr(field(exchange, EXCHANGE_IS_NEGATED))};
     return api;
 }
 
@@ -71,11 +73,12 @@ static int64_t *axes_for(batch *b, okl_tensor *tensor, Py_ssize_t rank) {
     return words;
 }
 
-/* DLPack does not tell, and a storage may have been freed or shrunk under its tensors. Asking from Python would make
- * an object for each new storage, so this asks torch's stable C ABI, whose handle points at what `_cdata` is. */
-static bool lies_in_storage(PyObject *object, const okl_tensor *tensor) {
+/* DLPack tells neither of a negated view, nor of a storage that was freed or shrunk. Asking from Python would cost as
+ * much as all else, so this asks torch's library, whose handle to a tensor points at what `_cdata` is. */
+static bool holds_its_values(PyObject *object, const okl_tensor *tensor) {
     int64_t pointer, offset, bytes, reach = tensor->element_size;
-    if (!take_integer(PyObject_GetAttr(object, implementation), &pointer)) return false;
+    if (!take_integer(PyObject_GetAttr(object, implementation), &pointer) || torch.is_negated(&pointer)) return false;
+    if (okl_is_empty(tensor)) return true;
     if (torch.storage_offset(&pointer, &offset) || torch.storage_bytes(&pointer, &bytes)) return false;
     for (int32_t axis = 0; axis < tensor->rank; axis++) reach += (tensor->sizes[axis] - 1) * tensor->strides[axis];
     offset *= tensor->element_size;
@@ -99,6 +102,19 @@ static bool find_place(batch *b, PyObject *object, const dl_tensor *view, bool g
 
 static bool is_plain(const batch *b, const PyObject *object) {
     return b->has_exchange && (object->type == torch.tensor || object->type == torch.parameter);
+}
+
+/* An optimizer's step finds none of its tensors in the cache. In short loops, the waits for memory overlap. */
+void warm_tensors(batch *b, PyObject *objects, Py_ssize_t first) {
+    int64_t pointers[WARMED_TOGETHER], count = 0;
+    for (Py_ssize_t n = first; n < first + WARMED_TOGETHER && n < b->count && is_plain(b, field(objects, n)); n++, count++) {
+        if (!take_integer(PyObject_GetAttr(field(objects, n), implementation), &pointers[count])) return PyErr_Clear();
+        for (int line = 0; line < 4; line++) __builtin_prefetch((char *)pointers[count] + 64 * line);
+    }
+    for (int64_t n = 0; n < count; n++) {
+        const char *storage = ((char **)pointers[n])[2]; /* a guess: if torch moves it, only this hint is wasted */
+        __builtin_prefetch(storage), __builtin_prefetch(storage + 64);
+    }
 }
 
 bool read_address(batch *b, PyObject *object, char **address) {
@@ -125,8 +141,7 @@ static bool read_exchanged(batch *b, PyObject *object, bool guarded, okl_tensor 
     if (!guarded) return view.data;
     const int needs_gradient = b->is_recording ? truth_of(PyObject_GetAttr(object, requires_grad)) : 0;
     facts->needs_gradient = needs_gradient > 0;
-    if (needs_gradient < 0 || truth_of(PyObject_CallFunctionObjArgs(torch.is_negated, object, NULL))) return false;
-    return okl_is_empty(tensor) || lies_in_storage(object, tensor);
+    return needs_gradient >= 0 && holds_its_values(object, tensor);
 }
 
 bool read_sizes(batch *b, PyObject *sizes, okl_tensor *tensor) {

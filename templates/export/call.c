@@ -190,7 +190,7 @@ static opkiln_status check_result(okl_call *call, const char *name, const opkiln
 static opkiln_status check_overlaps(okl_call *call, const okl_tensor *tensors, int32_t count) {
     const okl_descriptor *descriptor = call->variant->descriptor;
     const okl_tensor *pair[2];
-    okl_access accesses[count];
+    okl_access accesses[2 * count];
     for (int32_t n = 0; n < count; n++)
         accesses[n] = (okl_access){.tensor = &tensors[n], .is_written = descriptor->buffers[n].written || n >= descriptor->input_count};
     if (!okl_find_overlap(accesses, count, pair)) return OPKILN_OK;

@@ -89,7 +89,7 @@ typedef struct {
 } okl_access;
 
 /* Whether a written tensor shares memory with another, or with itself. If so, `pair` is that one and the other.
- * This reorders the accesses. */
+ * This reorders the accesses, and needs room for as many again after them. */
 bool okl_find_overlap(okl_access *accesses, int64_t count, const okl_tensor *pair[2]);
 
 #endif

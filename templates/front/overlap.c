@@ -1,7 +1,5 @@
 /* Whether tensors share bytes. Slices of one buffer often interleave without doing so, as keys and values in a
  * cache do, so comparing their ranges is not enough. */
-#include <stdlib.h>
-
 #include "front.h"
 
 #define MOST_WORK 100000 /* the exact test is exponential at worst */
@@ -81,10 +79,23 @@ static bool may_overlap(const okl_tensor *first, const okl_tensor *second) {
     return may_reach(merged.terms, merged.count, apart + second_high - low, slack, &work);
 }
 
-static int by_start(const void *left, const void *right) {
-    const okl_access *first = left, *second = right;
-    if (first->start != second->start) return first->start < second->start ? -1 : 1;
-    return first->tensor < second->tensor ? -1 : 1;
+/* A merge sort by `start`, into either array. qsort took a fifth of the time that checking an optimizer's step does. */
+static okl_access *sorted(okl_access *from, okl_access *to, int64_t count) {
+    for (int64_t run = 1; run < count; run *= 2) {
+        for (int64_t first = 0; first < count; first += 2 * run) {
+            const int64_t middle = first + run < count ? first + run : count, end = middle + run < count ? middle + run : count;
+            int64_t left = first, right = middle, next = first;
+            while (left < middle && right < end) {
+                const bool takes_right = from[right].start < from[left].start;
+                to[next++] = from[takes_right ? right : left];
+                right += takes_right, left += !takes_right;
+            }
+            while (next < end) to[next++] = from[left < middle ? left++ : right++];
+        }
+        okl_access *spare = from;
+        from = to, to = spare;
+    }
+    return from;
 }
 
 bool okl_find_overlap(okl_access *accesses, int64_t count, const okl_tensor *pair[2]) {
@@ -95,7 +106,7 @@ bool okl_find_overlap(okl_access *accesses, int64_t count, const okl_tensor *pai
         if (overlaps_itself(access)) return true;
         if (access->tensor->data) accesses[kept++] = *access; /* a dry run has none */
     }
-    qsort(accesses, kept, sizeof *accesses, by_start);
+    accesses = sorted(accesses, accesses + count, kept);
     /* Only the ranges since the last gap can meet this one, and readers may meet each other freely. */
     uintptr_t reach = 0, written_reach = 0;
     for (const okl_access *access = accesses, *after_gap = accesses; access < accesses + kept; access++) {

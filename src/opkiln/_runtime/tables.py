@@ -33,9 +33,9 @@ class Exchange(NamedTuple):
     is_recording: Callable[[], bool]
     places: dict[int, Any]  # by DLPack's device: what `find_place` said of a tensor there
     find_place: Callable[[Any], tuple[int, Callable[[Any], str | None] | None] | None]  # with `OpBuilder.unreadable`
-    storage_offset: int  # the addresses of two functions of torch's stable C ABI
+    storage_offset: int  # the addresses of three functions in torch's library
     storage_bytes: int
-    is_negated: Callable[[Any], bool]
+    is_negated: int
 
 
 class Reader(NamedTuple):

@@ -34,6 +34,8 @@ _BUMPS_VERSIONS_OF_LISTS = torch.__version__ >= "2.5"
 _empty_on_cpu = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
 # Unless each gives the answer that follows it, torch wants to see every operation, rather than just have it run.
 _WATCHERS = (_dispatch_modes, 0, _transforms_active, False, _jit_tracing, False, _forward_mode_level, -1)
+# Two functions of torch's stable C ABI, and at::native::is_neg.
+_GUARDS = ("aoti_torch_get_storage_offset", "aoti_torch_get_storage_size", "_ZN2at6native6is_negERKNS_6TensorE")
 
 
 def _is_symbolic(tensor: Any) -> bool:
@@ -90,10 +92,10 @@ def _find_place(tensor: Any) -> tuple[int, Callable[[Any], str | None] | None] |
 @cache
 def _exchange() -> Exchange | None:
     api, library = getattr(_Tensor, "__dlpack_c_exchange_api__", None), Path(torch.__path__[0], "lib/libtorch_cpu.so")
-    offset, size = (_machine.loaded_symbol(library, f"aoti_torch_get_storage_{name}") for name in ("offset", "size"))
-    if type(api).__name__ != "PyCapsule" or not (offset and size):
+    functions = [_machine.loaded_symbol(library, name) for name in _GUARDS]
+    if type(api).__name__ != "PyCapsule" or not all(functions):
         return None
-    return Exchange(api, _Tensor, _Parameter, _grad_enabled, {}, _find_place, offset, size, _Tensor.is_neg)
+    return Exchange(api, _Tensor, _Parameter, _grad_enabled, {}, _find_place, *functions)  # type: ignore[arg-type]
 
 
 class TorchAdapter(Adapter):
