@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from opkiln import _machine, _settings
-from opkiln._errors import DataError, OpkilnError
+from opkiln._errors import DataError, OpkilnError, named
 from opkiln._runtime.tables import BAD_DATA, Launcher
 
 
@@ -22,7 +22,7 @@ def thread_count() -> int:
 
 def _refusal(op: str, status: int, message: bytes) -> Exception:
     text = message.decode(errors="replace")
-    return DataError(f"{op}: {text}") if status == BAD_DATA else OpkilnError(f"a kernel refused its call: {text}")
+    return named(op, DataError(text)) if status == BAD_DATA else OpkilnError(f"a kernel refused its call: {text}")
 
 
 @cache

@@ -1,6 +1,10 @@
 """Everything that opkiln raises or warns with."""
 
+import sys
 from collections.abc import Iterable
+
+# Each composite's name, by its function's file and name. Stacks are searched for these, so a call pays nothing.
+composites: dict[tuple[str, str], str] = {}
 
 
 class OpkilnError(Exception):
@@ -70,6 +74,18 @@ def in_words(error: BaseException) -> str:
     return str(error) if isinstance(error, OpkilnError) else f"{type(error).__name__}: {error}"
 
 
-def named(op: str, error: Exception) -> Exception:
-    """The same error, with the op's name at its start."""
-    return type(error)(f"{op}: {str(error).removeprefix(f'{op}: ')}")
+def as_called(op: str, traced: Iterable[tuple[str, str]] = ()) -> str:
+    """What the user called: the outermost composite that is running, or else the op.
+
+    `traced` are the functions, outermost first, that a compiler is inside without running them.
+    """
+    places, frame = [*traced], sys._getframe()
+    while frame := frame.f_back:  # type: ignore[assignment]
+        places.insert(0, (frame.f_code.co_filename, frame.f_code.co_name))
+    return next((composites[place] for place in places if place in composites), op)
+
+
+def named(op: str, error: Exception, called: str | None = None) -> Exception:
+    """The same error from an op, with what the user called at its start."""
+    called = called or as_called(op)
+    return type(error)(f"{called}: {str(error).removeprefix(f'{op}: ').removeprefix(f'{called}: ')}")

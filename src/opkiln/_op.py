@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +11,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from opkiln._dispatch.dispatcher import Dispatcher
-from opkiln._errors import TraceError
+from opkiln._errors import TraceError, composites
 from opkiln._language.definition import Defined, Definition
 
 if TYPE_CHECKING:
@@ -223,6 +224,8 @@ class Composite(OpLike):
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._ops = tuple(dict.fromkeys(inner for each in ops for inner in each._ops))
+        if (code := getattr(inspect.unwrap(function), "__code__", None)) and hasattr(self, "__name__"):
+            composites[code.co_filename, code.co_name] = self.__name__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)

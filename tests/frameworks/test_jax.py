@@ -336,7 +336,7 @@ def test_bad_calls_get_clear_errors():
         with pytest.raises(opkiln.ArgumentError, match="rms_norm: a scalar argument is being differentiated"):
             differentiate(lambda eps: ops.rms_norm(x, None, eps).sum())(0.1)
     for function in (ops.cross_entropy, jax.jit(jax.grad(ops.cross_entropy))):
-        with pytest.raises(Exception, match="cross_entropy_rows: 'target' holds a class that is out of range"):
+        with pytest.raises(Exception, match="cross_entropy: 'target' holds a class that is out of range"):
             function(x, array(np.int32([0, 8, 1]))).block_until_ready()
     assert np.isfinite(ops.cross_entropy(x, array(np.int32([0, 7, 1]))))
 

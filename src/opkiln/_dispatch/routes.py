@@ -18,6 +18,7 @@ from opkiln._errors import (
     FallbackWarning,
     OpNotImplementedError,
     UnknownNameError,
+    as_called,
 )
 from opkiln._language.definition import Defined, Definition
 from opkiln._runtime.arguments import Arguments
@@ -84,7 +85,8 @@ class Router:
         if not isinstance(kernel := self.kernel(arguments), str):
             return kernel
         if vendor:
-            self._warn(f"{self._definition.name} runs as {vendor.name}, not as a generated kernel: {kernel}")
+            name = as_called(self._definition.name)
+            self._warn(f"{name} runs as {vendor.name}, not as a generated kernel: {kernel}")
             return VendorCall(arguments, vendor)
         self._allow_fallback(kernel)
         return PlainCall(arguments)
@@ -191,7 +193,7 @@ class Router:
         return found[0], found[1] and not _settings.prefer_generated()
 
     def _allow_fallback(self, reason: str) -> None:
-        name = self._op.__name__
+        name = as_called(self._op.__name__)
         if self._pinned:
             raise FallbackError(f"{name} has no kernel for this call, and a loaded op never falls back: {reason}")
         if not _settings.fallback_allowed():

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from opkiln._build.plan import key_of
+from opkiln._errors import as_called
 from opkiln._graph.buffers import Direction
 from opkiln._graph.shapes import Shapes, Sizes
 from opkiln._runtime import _binder
@@ -92,7 +93,8 @@ class StagedCall(Call):
         outputs = [(shapes.tensor_sizes(passed[slot].form), passed[slot].dtype) for slot in made]
         dtypes = [passed[slot].dtype for slot in given]
         dtypes += [adapter.describe(scalar, "a scalar").dtype for scalar in operands[len(given) :]]
-        name, saved = self.name if is_forward else f"{self.name}_backward", sum(passed[n].role == "saved" for n in made)
+        name = as_called(self.name) if is_forward else f"{self.name}_backward"  # which starts the shim's errors
+        saved = sum(passed[n].role == "saved" for n in made)
         stage = Stage(name, ticket.view(np.int32), operands, outputs, dtypes, saved, plain, self._fall_back)
         return list(adapter.stage(stage))
 

@@ -16,7 +16,7 @@ import torch
 from opkiln._adapters.torch import autograd, profiling
 from opkiln._build.plan import key_of
 from opkiln._dispatch.dispatcher import Dispatcher, by_token
-from opkiln._errors import ArgumentError, DataError, named
+from opkiln._errors import ArgumentError, DataError, as_called, named
 from opkiln._graph.shapes import Sizes
 from opkiln._runtime.arguments import Arguments, sizes_of
 from opkiln._runtime.calls import Call
@@ -94,7 +94,12 @@ def _register(token: str, structure: tuple[Any, ...], schemas: tuple[str, ...]) 
         if name not in _operators:
             _operators[name] = _Operator(name, dispatcher, tuple(structure), tuple(schemas))
         _operators[name].dispatcher = dispatcher  # an op that is defined again brings its own hand-written kernels
+        _operators[name].callers.add(_as_traced(definition.name))
     return name
+
+
+def _as_traced(op: str) -> str:
+    return as_called(op, [(frame.filename, frame.name) for frame in torch._guards.TracingContext.extract_stack()])
 
 
 class _Operator:
@@ -102,6 +107,7 @@ class _Operator:
 
     def __init__(self, name: str, dispatcher: Dispatcher, structure: tuple[Any, ...], schemas: tuple[str, ...]) -> None:
         self.name, self.dispatcher = name, dispatcher
+        self.callers: set[str] = set()  # of what was traced into it, as a compiled graph runs no composite
         program, signature = dispatcher.definition.program(structure), dispatcher.definition.signature
         tensors, scalars = signature.present(structure, "tensor"), signature.present(structure, "scalar")
         self._positions = sorted(tensors + scalars)  # of the operator's arguments, among the op's
@@ -154,7 +160,8 @@ class _Operator:
                 call.mark_written(tensors)
                 return self._returned(profiling.profiled(call.name, partial(call.forward, tensors, scalars, True))())
         except (ArgumentError, DataError) as error:
-            raise named(self.dispatcher.definition.name, error) from None
+            op = self.dispatcher.definition.name
+            raise named(op, error, as_called("") or " or ".join(sorted(self.callers))) from None
 
     def _checked(self, passed: Sequence[Any]) -> tuple[Arguments, Sequence[Any]]:
         def concrete(value: Any) -> Any:
@@ -163,8 +170,11 @@ class _Operator:
                 return [concrete(each) for each in value]
             return 0 if isinstance(value, torch.SymFloat | torch.SymInt | torch.SymBool) else value
 
-        with torch.no_grad():
-            return self.dispatcher.checked(self._values(concrete(passed)))[0]
+        try:
+            with torch.no_grad():
+                return self.dispatcher.checked(self._values(concrete(passed)))[0]
+        except ArgumentError as error:
+            raise named(self.dispatcher.definition.name, error, _as_traced(self.dispatcher.definition.name)) from None
 
     def _fake_forward(self, *passed: Any) -> Any:
         arguments, values = self._checked(passed)
