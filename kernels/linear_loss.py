@@ -6,10 +6,7 @@ from typing import Any
 import opkiln
 
 from .losses import Reduction, check_smoothing, cross_entropy_rows
-from .tensors import dtype_name, is_torch
-
-_CHUNK_LOGITS = 1 << 24
-_FEWEST_CHUNK_ROWS = 64  # below this, the matrix products lose their speed
+from .tensors import chunks_of, dtype_name, is_torch
 
 
 def _check(hidden: Any, weight: Any, target: Any, bias: Any, reduction: str, chunk_size: int | None) -> None:
@@ -38,15 +35,8 @@ def _check(hidden: Any, weight: Any, target: Any, bias: Any, reduction: str, chu
         refuse(f"'chunk_size' must be a positive number of rows, not {chunk_size!r}")
 
 
-def _chunk_rows(rows: int, classes: int) -> int:
-    """Chunks of equal size, so that the last is not a sliver."""
-    most = max(_FEWEST_CHUNK_ROWS, _CHUNK_LOGITS // max(classes, 1))
-    chunks = max(1, -(-rows // most))
-    return max(1, -(-rows // chunks))
-
-
 def _with_any_framework(
-    hidden: Any, weight: Any, target: Any, bias: Any, options: tuple[int, float], reduction: str, rows: int
+    hidden: Any, weight: Any, target: Any, bias: Any, options: tuple[int, float], reduction: str, size: int | None
 ) -> Any:
     """The backward pass computes each chunk's logits again."""
     adapter = opkiln.adapter.adapter_for(hidden, "linear_cross_entropy: 'hidden'")
@@ -56,13 +46,20 @@ def _with_any_framework(
                 f"linear_cross_entropy: {name!r} must be a {adapter.tensor_name}, like 'hidden'."
             )
 
-    def losses(hidden: Any, target: Any, weight: Any, bias: Any = None) -> Any:
-        logits = ops.linear(hidden, weight, bias)
+    ops, chunks = adapter.plain_ops(adapter.device(hidden)), chunks_of(hidden.shape[0], weight.shape[0], size)
+    shared = [weight] if bias is None else [weight, bias]
+    # The framework sums the chunks' gradients in the dtype that they share, so 16-bit weights are shared as float32.
+    narrow = {}
+    if len(chunks) > 1 and type(adapter).recomputed is not opkiln.adapter.Adapter.recomputed:  # or copies would stay
+        for n, info in enumerate(adapter.describe(each, "a weight") for each in shared):
+            if info.dtype.endswith("16") and (info.needs_gradient or info.staged):
+                narrow[n], shared[n] = info.dtype, ops.astype(shared[n], "float32")
+
+    def losses(hidden: Any, target: Any, *shared: Any) -> Any:
+        weight, *bias = (ops.astype(each, narrow[n]) if n in narrow else each for n, each in enumerate(shared))
+        logits = ops.linear(hidden, weight, bias[0] if bias else None)
         return cross_entropy_rows(logits, target, *options, "none", dtype_name(logits.dtype).endswith("16"))
 
-    shared = (weight,) if bias is None else (weight, bias)
-    chunks = [slice(first, first + rows) for first in range(0, max(hidden.shape[0], 1), rows)]
-    ops = adapter.plain_ops(adapter.device(hidden))
     parts = [adapter.recomputed(losses, ops.rows(hidden, each), target[each], *shared) for each in chunks]
     loss = ops.concatenate(parts)
     if reduction == "none":
@@ -95,14 +92,12 @@ def linear_cross_entropy(
     """
     _check(hidden, weight, target, bias, reduction, chunk_size)
     check_smoothing("linear_cross_entropy", label_smoothing)
-    labels = target.reshape((math.prod(target.shape),))
-    flat = hidden.reshape((labels.shape[0], hidden.shape[-1]))
-    rows = chunk_size or _chunk_rows(flat.shape[0], weight.shape[0])
     options = (ignore_index, label_smoothing)
     if is_torch(hidden):
         from .linear_loss_torch import chunked_loss
 
-        loss = chunked_loss(flat, weight, labels, bias, options, reduction, rows)
-    else:
-        loss = _with_any_framework(flat, weight, labels, bias, options, reduction, rows)
+        return chunked_loss(hidden, weight, target, bias, options, reduction, chunk_size)
+    labels = target.reshape((math.prod(target.shape),))
+    flat = hidden.reshape((labels.shape[0], hidden.shape[-1]))
+    loss = _with_any_framework(flat, weight, labels, bias, options, reduction, chunk_size)
     return loss.reshape(tuple(target.shape)) if reduction == "none" else loss

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import opkiln
 from opkiln import lang as kl
 
-from .tensors import is_autocast
+from .tensors import is_autocast, is_sharded, is_torch
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -42,6 +42,25 @@ def check_smoothing(name: str, label_smoothing: Any) -> None:
         raise opkiln.ArgumentError(f"{name}: 'label_smoothing' must be from 0 to 1, not {label_smoothing}.")
 
 
+def reduced(losses: Any, target: Any, ignore_index: int, reduction: str) -> Any:
+    """From torch tensors of the rows' losses, or of sums of them."""
+    if reduction == "none":
+        return losses
+
+    def total(x: Any) -> Any:
+        if not is_sharded(x):
+            return x.sum()
+        from .sharded_rows import whole
+
+        return whole(x.sum())
+
+    if reduction == "sum":
+        return total(losses)
+    # With every row ignored, torch gives a NaN loss and zero gradients.
+    count = total(target.long() != ignore_index)
+    return (total(losses) / count.clamp(min=1)).masked_fill(count == 0, float("nan"))
+
+
 @opkiln.composite(cross_entropy_rows)
 def cross_entropy(
     logits: Any,
@@ -57,4 +76,12 @@ def cross_entropy(
     """
     check_smoothing("cross_entropy", label_smoothing)
     widen = is_autocast(logits) and logits.dtype.itemsize < 4
+    if is_sharded(logits) and is_torch(target) and target.shape == logits.shape[:-1]:
+        from .sharded_rows import beside_rows
+
+        target = beside_rows(target, logits)
+        if reduction in ("mean", "sum"):  # the kernel could sum only one rank's rows
+            losses = cross_entropy_rows(logits, target, ignore_index, label_smoothing, "none", logits.itemsize < 4)
+            loss = reduced(losses, target, ignore_index, reduction)
+            return loss if widen else loss.to(logits.dtype)
     return cross_entropy_rows(logits, target, ignore_index, label_smoothing, reduction, widen)

@@ -97,7 +97,7 @@ class Dispatcher:
     def adapter(self, values: Sequence[Any]) -> Adapter:
         lead = values[self._signature.lead]
         adapter = self._adapter or adapter_for(lead, repr(self._signature.names[self._signature.lead]))
-        self.table.readers[type(lead)] = adapter._reader
+        self.table.readers[type(lead)] = adapter._call_reader
         return adapter
 
     def zipped(self, values: Sequence[Any]) -> Zipped | None:

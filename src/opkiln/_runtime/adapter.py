@@ -160,12 +160,25 @@ class Adapter(ABC):
     def _reader(self) -> Reader:
         return Reader(self._read, self._read, self.address, self.mark_written)
 
+    @cached_property
+    def _call_reader(self) -> Reader:
+        """For whole calls. What it declines comes to `_detour`."""
+        return self._reader
+
     def _maker(self, dtype: str, device: str) -> Maker:
         return (lambda sizes, strides: self.allocator(sizes, dtype, device)(),)
 
-    def _recorder(self, op: str) -> Callable[..., Sequence[Any]]:
+    def _recorder(self, op: str, is_plain_only: bool) -> Callable[..., Sequence[Any]]:
         """`record`, as a function of a `Taped` and then the tensors."""
         return lambda call, *tensors: self.record(Recording(call[0], call[2]), tensors, call[1])
+
+    def _hides_gradients(self) -> bool:
+        """Whether a `plain_only` tensor may now be differentiated without saying that it needs a gradient."""
+        return False
+
+    def _special_ops(self, device: str, tensors: Sequence[Any]) -> PlainOps | None:
+        """For `plain_only` tensors that cannot be combined with those that `plain_ops` makes."""
+        return None
 
     def _profiled(self, op: str, work: Callable[[], Any]) -> Callable[[], Any]:
         """The work, as a row of the framework's profiler if one runs."""

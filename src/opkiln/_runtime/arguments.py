@@ -9,6 +9,7 @@ from typing import Any
 from opkiln._dtypes import INTEGER_RANGES, KINDS, Kind
 from opkiln._errors import ArgumentError
 from opkiln._graph.buffers import Buffer, buffers
+from opkiln._graph.plain_ops import PlainOps
 from opkiln._graph.shapes import Shapes, Sizes
 from opkiln._language.definition import Definition, Variant
 from opkiln._runtime import descriptors
@@ -74,6 +75,7 @@ class Arguments:
         self._domain = Shapes(program, [info.sizes for info in infos], self.labels).domain
         self.variant = Variant(structure, tuple(info.dtype for info in infos))
         self.plain_only = [info.plain_only for info in infos]
+        self._special_ops = adapter._special_ops(self.device, self.tensors(values)) if any(self.plain_only) else None
         self.is_staged = any(info.staged for info in infos) or any(map(self._is_traced, self.scalars(values)))
         self.kind = adapter.name, self.device, self.variant, self.is_staged  # all that decides its kernel
         self.float_positions = [n for n, tensor in enumerate(program.inputs) if tensor.kind == "float"]
@@ -113,7 +115,8 @@ class Arguments:
                 f"{self.labels[needing[0]]} needs a gradient, but an op that writes in place has none. "
                 "Call it under no_grad(), or pass the tensor detached."
             )
-        return (self.float_positions if self.is_staged else needing) if self.program.differentiable else []
+        is_unknown = self.is_staged or (any(self.plain_only) and self.adapter._hides_gradients())
+        return (self.float_positions if is_unknown else needing) if self.program.differentiable else []
 
     def _is_traced(self, scalar: Any) -> bool:
         return self.adapter.owns(scalar) and self.adapter.describe(scalar, "a scalar").staged
@@ -128,6 +131,10 @@ class Arguments:
     @cached_property
     def buffers(self) -> list[Buffer]:
         return buffers(self.program, self.variant.dtypes, "forward")
+
+    @property
+    def plain_ops(self) -> PlainOps:
+        return self._special_ops or self.adapter.plain_ops(self.device)
 
     @property
     def descriptor(self) -> bytes:

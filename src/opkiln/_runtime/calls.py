@@ -40,7 +40,7 @@ class Call(Passes):
             return self._recorders[wanted]
         tape, record, returns_tuple = (
             Tape(self, wanted),
-            self.arguments.adapter._recorder(self.name),
+            self.arguments.adapter._recorder(self.name, any(self.arguments.plain_only)),
             self.program.returns_tuple,
         )
 
@@ -74,7 +74,7 @@ class PlainCall(Call):
         from opkiln._graph.numpy_ops import NumPyOps
 
         arguments, dtypes = self.arguments, self.arguments.variant.dtypes
-        ops = NumPyOps() if self._in_numpy else arguments.adapter.plain_ops(arguments.device)
+        ops = NumPyOps() if self._in_numpy else arguments.plain_ops
         arithmetic = "float64" if self._reference or "float64" in dtypes else "float32"
         return Evaluator(self.program, Shapes(self.program, sizes, arguments.labels), dtypes, ops, arithmetic)
 
@@ -99,7 +99,7 @@ class PlainCall(Call):
         if self._reference:
             return outputs + list(updates.values())
         for position, value in updates.items():
-            adapter.plain_ops(arguments.device).assign(tensors[position], value)
+            arguments.plain_ops.assign(tensors[position], value)
         return outputs
 
     def backward(

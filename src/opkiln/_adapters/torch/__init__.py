@@ -11,7 +11,7 @@ import torch
 from torch.autograd import forward_ad
 
 from opkiln import _machine, _registry
-from opkiln._adapters.torch import autograd, profiling
+from opkiln._adapters.torch import autograd, profiling, transforms
 from opkiln._adapters.torch.plain import TorchOps
 from opkiln._dispatch.dispatcher import Dispatcher
 from opkiln._errors import ArgumentError
@@ -47,6 +47,26 @@ def _is_symbolic(tensor: Any) -> bool:
 
 def is_sharded(tensor: Any) -> bool:
     return type(tensor).__name__ == "DTensor"  # importing the class takes a second
+
+
+def _overrides_functions(value: Any) -> bool:
+    """As any subclass does that has not opted out, if only so that results have its type."""
+    return (
+        type(value) not in _PLAIN_TYPES
+        and isinstance(value, _Tensor)
+        and type(value).__torch_function__ is not torch._C._disabled_torch_function_impl
+        and torch._C._is_torch_function_enabled()
+    )
+
+
+def _through_subclass(dispatcher: Dispatcher, subclassed: Sequence[Any], values: Sequence[Any]) -> Any:
+    """Their `__torch_function__` gets the call, as it would one of torch's own."""
+
+    def call(*values: Any) -> Any:
+        return dispatcher.prepare(values)()
+
+    call.__name__ = call.__qualname__ = dispatcher.definition.name
+    return torch.overrides.handle_torch_function(call, subclassed, *values)
 
 
 def _fits_its_storage(tensor: Any) -> bool:
@@ -103,7 +123,6 @@ class TorchAdapter(Adapter):
     tensor_name = "torch tensor"
     address = staticmethod(torch.Tensor.data_ptr)
     _profiled = staticmethod(profiling.profiled)
-    _recorder = staticmethod(autograd.recorder)
 
     def owns(self, value: object) -> bool:
         return isinstance(value, _Tensor)
@@ -148,6 +167,13 @@ class TorchAdapter(Adapter):
         reads = self._read_quickly, self._read, self.address
         return Reader(*reads, self.mark_written, _WATCHERS, profiling.is_profiling, _exchange())
 
+    @cached_property
+    def _call_reader(self) -> Reader:
+        def declining(read: Callable[[Any], View | None]) -> Callable[[Any], View | None]:
+            return lambda tensor: None if type(tensor) is not _Tensor and _overrides_functions(tensor) else read(tensor)
+
+        return self._reader._replace(read=declining(self._read_quickly), read_watched=declining(self._read))
+
     def _maker(self, dtype: str, device: str) -> Maker:
         if device == "cpu" and _empty_on_cpu:
             return _empty_on_cpu, getattr(torch, dtype)
@@ -174,6 +200,13 @@ class TorchAdapter(Adapter):
     def plain_ops(self, device: str) -> PlainOps:
         return TorchOps(device)
 
+    def _special_ops(self, device: str, tensors: Sequence[Any]) -> PlainOps | None:
+        if (sharded := next(filter(is_sharded, tensors), None)) is None:
+            return None
+        from opkiln._adapters.torch.sharded import ShardedOps
+
+        return ShardedOps(device, sharded.device_mesh)
+
     def copy(self, tensor: Any) -> Any:
         return tensor.detach().clone()
 
@@ -190,17 +223,33 @@ class TorchAdapter(Adapter):
     def record(self, recording: Recording, tensors: Sequence[Any], scalars: Sequence[Any]) -> Any:
         return autograd.recorder(recording.name)((recording._tape, scalars, recording._sizes), *tensors)
 
+    def _recorder(self, op: str, is_plain_only: bool) -> Callable[..., Sequence[Any]]:
+        return transforms.record if is_plain_only else autograd.recorder(op)
+
+    @property
+    def records_plain_only(self) -> bool:  # type: ignore[override]
+        return "Functionalize" not in transforms.running()  # which has no rule for an autograd.Function
+
+    def _hides_gradients(self) -> bool:
+        return _forward_mode_level() >= 0 or (
+            _transforms_active() and (_grad_enabled() or "Grad" in transforms.running())
+        )
+
     def _detour(self, dispatcher: Dispatcher, values: Sequence[Any]) -> Callable[[], Any] | None:
         flat = [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]
         tensors = [value for value in flat if isinstance(value, _Tensor)]
         is_traced = _dispatch_modes() or _jit_tracing()
         if not (is_traced or _transforms_active() or any(t.is_meta or type(t) not in _PLAIN_TYPES for t in tensors)):
             return None
+        if transforms.are_differentiating():
+            return None
         symbolic, pinned = any(map(_is_symbolic, tensors)), dispatcher.pinned is not None
         if not (symbolic or pinned) and any(map(is_sharded, tensors)):
             from opkiln._adapters.torch.sharded import on_shards
 
             return on_shards(dispatcher, values)
+        if not symbolic and (subclassed := [*filter(_overrides_functions, tensors)]):
+            return partial(_through_subclass, dispatcher, subclassed, values)
         if not symbolic and (pinned or not is_traced or any(map(_why_plain_only, tensors))):
             return None
         from opkiln._adapters.torch import operators

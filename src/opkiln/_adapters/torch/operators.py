@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from opkiln._adapters.torch import autograd, profiling
+from opkiln._adapters.torch.transforms import are_differentiating
 from opkiln._build.plan import key_of
 from opkiln._dispatch.dispatcher import Dispatcher, by_token
 from opkiln._errors import ArgumentError, DataError, as_called, named
@@ -31,8 +32,17 @@ _operators: dict[str, "_Operator"] = {}
 _registering = threading.Lock()
 
 
+def _needs_eager_call(values: Sequence[Any]) -> bool:
+    """An operator has no rule for DTensors, or for torch.func's derivatives."""
+    firsts = [value[0] if isinstance(value, (list, tuple)) and value else value for value in values]
+    is_sharded = "DTensor" in [type(each).__name__ for each in firsts if isinstance(each, torch.Tensor)]
+    return torch.compiler.is_dynamo_compiling() and (is_sharded or are_differentiating())
+
+
 def call(dispatcher: Dispatcher, values: Sequence[Any]) -> Any:
     """torch.compile traces this function, so it keeps to plain Python on constants."""
+    if _needs_eager_call(values):
+        return torch.compiler.disable(lambda: dispatcher.prepare(values)())()
     signature = dispatcher.definition.signature
     structure = signature.structure(values)
     listed = [n for n, value in enumerate(values) if isinstance(value, (list, tuple))]

@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed._tensor import DTensor, Partial, Replicate, Shard  # type: ignore[attr-defined]  # as in 2.4
 
+from opkiln._adapters.torch.plain import TorchOps
 from opkiln._dispatch.dispatcher import Dispatcher
 from opkiln._graph.nodes import REDUCTIONS, ROW, UNIFORM, ancestors
 from opkiln._graph.program import Program
 from opkiln._graph.shapes import Shapes, dense_strides
+
+_SHIFTS = {"shift_left": torch.bitwise_left_shift, "shift_right": torch.bitwise_right_shift}
 
 
 class _Reach(NamedTuple):
@@ -112,3 +115,55 @@ def on_shards(dispatcher: Dispatcher, values: Sequence[Any]) -> Callable[[], Any
         return tuple(results) if program.returns_tuple else results[0] if results else None
 
     return run
+
+
+class ShardedOps(TorchOps):
+    """The fallback's operations. DTensor's take no plain tensor, so what these make is replicated."""
+
+    natives = TorchOps.natives | {"prod"}
+
+    def __init__(self, device: str, mesh: Any) -> None:
+        super().__init__(device)
+        self._mesh = mesh
+
+    def _replicated(self, local: Any) -> Any:
+        return DTensor.from_local(local, self._mesh, [Replicate()] * self._mesh.ndim, run_check=False)
+
+    def scalar(self, value: float, dtype: str) -> Any:
+        return self._replicated(super().scalar(value, dtype))
+
+    def arange(self, count: int) -> Any:
+        return self._replicated(super().arange(count))
+
+    def astype(self, value: Any, dtype: str) -> Any:
+        if isinstance(value, DTensor) and not value.numel():  # which cannot be reshaped while it is sharded
+            value = value.redistribute(placements=[Replicate()] * self._mesh.ndim)
+        return super().astype(_settled(value), dtype)
+
+    def operate(self, op: str, *values: Any) -> Any:
+        # DTensor's << and >> return their left operand unchanged.
+        return _SHIFTS[op](*values) if op in _SHIFTS else super().operate(op, *values)
+
+    def reduce(self, op: str, value: Any, axes: tuple[int, ...], identity: float) -> Any:
+        if op == "prod":  # DTensor has no gradient for it, and cannot flatten uneven shards for the evaluator's own
+            local = value.full_tensor()
+            for axis in axes:
+                local = local.prod(axis, keepdim=True)
+            return self._replicated(local)
+        if op == "sum":
+            return _settled(super().reduce(op, value, axes, identity))
+        # A shard of a short axis may be empty, and then has no maximum.
+        short = {axis % value.ndim for axis in axes if value.shape[axis] < self._mesh.size() ** 2}
+        kept = [Replicate() if each.is_shard() and each.dim in short else each for each in value.placements]
+        value = value.redistribute(placements=kept)
+        found = _settled(super().reduce(op, value, axes, identity))
+        if not value.is_floating_point():
+            return found
+        return found.masked_fill(self.reduce("sum", value.isnan(), axes, 0) > 0, torch.nan)  # a collective drops NaN
+
+
+def _settled(value: Any) -> Any:
+    """With no sum or maximum pending, on which DTensor's casts and integer arithmetic go wrong."""
+    if not isinstance(value, DTensor) or not any(each.is_partial() for each in value.placements):
+        return value
+    return value.redistribute(placements=[Replicate() if each.is_partial() else each for each in value.placements])
