@@ -5,6 +5,7 @@ from typing import Any, Literal
 import opkiln
 from opkiln import lang as kl
 
+from . import superseded
 from .tensors import is_autocast
 
 Reduction = Literal["mean", "sum", "none"]
@@ -24,7 +25,7 @@ def cross_entropy_rows(
     log_total = kl.log(kl.sum(kl.exp(logits - peak)))
     loss = peak - kl.take(logits, target)
     # The where keeps a masked class, at -inf, from turning a loss without smoothing into NaN.
-    smoothed = (1 - label_smoothing) * loss + label_smoothing * (peak - kl.mean(logits))
+    smoothed = (1 - label_smoothing) * loss + label_smoothing * kl.mean(peak - logits)
     loss = kl.where(counted, log_total + kl.where(label_smoothing > 0, smoothed, loss), 0)
     known = (target >= 0) & (target < kl.width(logits))
     loss = kl.require(loss, known | ~counted, "'target' holds a class that is out of range and is not ignore_index")
@@ -35,6 +36,9 @@ def cross_entropy_rows(
     if float32_loss:
         loss = kl.cast(loss, kl.float32)
     return kl.per_row(loss) if reduction == "none" else loss
+
+
+cross_entropy_rows._supersedes(superseded.cross_entropy_rows, 1, "label smoothing loses digits when logits are large")
 
 
 def check_smoothing(name: str, label_smoothing: Any) -> None:

@@ -3,6 +3,8 @@
 import opkiln
 from opkiln import lang as kl
 
+from . import superseded
+
 
 def _rms_normalised(x: kl.Tensor, weight: kl.Tensor | None, eps: float) -> kl.Tensor:
     y = x * kl.rsqrt(kl.mean(x * x) + eps)
@@ -27,5 +29,13 @@ def add_rms_norm(
 @opkiln.op
 def layer_norm(x: kl.Tensor, weight: kl.Tensor | None, bias: kl.Tensor | None, eps: float = 1e-5) -> kl.Tensor:
     """(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias."""
-    y = _rms_normalised(x - kl.mean(x), weight, eps)
+    # Rounding the mean leaves an offset, which may dwarf the row's spread. The gradient does not depend on the mean.
+    shifted = x - kl.stop_gradient(kl.mean(x))
+    offset = kl.mean(shifted)
+    variance = kl.maximum(kl.mean(shifted * shifted) - offset * offset, 0)
+    y = (shifted - offset) * kl.rsqrt(variance + eps + kl.stop_gradient(variance * 0))  # NaN, not 0, on overflow
+    y = y if weight is None else y * weight
     return y if bias is None else y + bias
+
+
+layer_norm._supersedes(superseded.layer_norm, 1, "it is inexact for a row whose spread is tiny beside its mean")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from opkiln import _settings
-from opkiln._selftest import cases
+from opkiln._verify import cases
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CONTRIBUTING.md"]

@@ -59,9 +59,13 @@ static bool bind(batch *b, reading *r, PyObject *table, PyObject *args, PyObject
 static uint16_t choice_of(PyObject *choices, PyObject *value) {
     const PyObject *type = value->type;
     if (type != &PyBool_Type && type != &PyUnicode_Type && type != &PyLong_Type && type != &PyFloat_Type && value != Py_None) return 0;
-    for (Py_ssize_t n = 0; n < PyTuple_Size(choices); n++)
-        if (PyObject_RichCompareBool(field(choices, n), value, Py_EQ) == 1) return n + 1;
-    return 0;
+    uint16_t equal = 0; /* True stands for 1, unless it is a choice itself */
+    for (Py_ssize_t n = 0; n < PyTuple_Size(choices); n++) {
+        if (PyObject_RichCompareBool(field(choices, n), value, Py_EQ) != 1) continue;
+        if (field(choices, n)->type == type) return n + 1;
+        if (!equal) equal = n + 1;
+    }
+    return equal;
 }
 
 static bool read_scalar(batch *b, const reading *r, int32_t position, PyObject *value, okl_word *word) {

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from opkiln._dispatch.dispatcher import Dispatcher
 from opkiln._errors import TraceError
+from opkiln._graph.mends import Mend
 from opkiln._language.definition import Defined, Definition
 
 if TYPE_CHECKING:
@@ -164,6 +165,11 @@ class Op(OpLike):
     def _define(self, definition: Definition) -> None:
         self._definition = definition
         self._dispatcher = Dispatcher(self, definition, self._replacements)
+
+    def _supersedes(self, function: Callable[..., Any], revision: int, fault: str) -> None:
+        """Libraries before that revision have this function's kernels, which serve where none can be built."""
+        now = self._definition
+        now.former = Definition(function, None, now.weights, now.standard), Mend(revision, fault)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         torch = sys.modules.get("torch")

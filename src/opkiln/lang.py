@@ -35,6 +35,14 @@ if TYPE_CHECKING:  # type checkers cannot see what _publish makes
     def __getattr__(name: str) -> Callable[..., Tensor]: ...
 
 
+def _check_last_axis(x: Value, function: str) -> None:
+    if isinstance(x, Tensor) and x._last_axis == "dropped" and x._node.level == ROW:
+        raise TraceError(
+            f"kl.{function} is along a row, and this value has one element for each row, with no axis for them. "
+            "Reduce it with axis=None, or outside the op"
+        )
+
+
 def _publish(name: str) -> None:
     """Make an entry of the table a function of this module."""
 
@@ -48,7 +56,12 @@ def _publish(name: str) -> None:
         if axis is not None and (not isinstance(axis, int) or axis != -1):
             raise TraceError("a reduction takes axis=-1 (the last axis) or axis=None (the whole tensor)")
         [node] = _values.promoted(x, at_least="int")
-        return Tensor(_values.current_graph().reduce(name, node, UNIFORM if axis is None else ROW))
+        if axis is not None:
+            _check_last_axis(x, name)
+        reduced = _values.current_graph().reduce(name, node, UNIFORM if axis is None else ROW)
+        result = _values.selected(reduced, x) if _table.REDUCERS[name].selects else Tensor(reduced)
+        result._last_axis = "kept" if reduced.level == ROW else None
+        return result
 
     function: Callable[..., Tensor]
     if name in _table.REDUCERS:
@@ -68,8 +81,8 @@ for _name in [*(name for name, entry in _table.PRIMITIVES.items() if entry.doc),
 
 
 def clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Tensor:
-    """`x` held within the bounds. On a bound, `x` keeps the whole gradient, as in torch."""
-    held = Tensor(_values.node_of(x))
+    """`x` held within the bounds. On a bound, `x` keeps the whole gradient, and a NaN gets none, as in torch."""
+    held: Tensor = _values.snapshot(x) if isinstance(x, Tensor) else Tensor(_values.node_of(x))
     if min is not None:
         held = where(held >= min, held, maximum(held, min))
     if max is not None:
@@ -86,8 +99,8 @@ def _condition(value: Value, function: str) -> Node:
 
 def where(condition: Value, a: Value, b: Value) -> Tensor:
     """`a` where the condition holds, else `b`. The branch not taken adds exactly zero to a gradient."""
-    graph = _values.current_graph()
-    return Tensor(graph.apply("where", _condition(condition, "where"), *_values.promoted(a, b, at_least="bool")))
+    _condition(condition, "where")
+    return _values.apply("where", condition, a, b)
 
 
 def cast(x: Value, dtype: str | None = None, *, like: Tensor | None = None) -> Tensor:
@@ -109,20 +122,34 @@ def cast(x: Value, dtype: str | None = None, *, like: Tensor | None = None) -> T
     if kind == "bool":
         return _values.apply("ne", x, 0)
     [node] = _values.promoted(x, at_least=kind)
-    return Tensor(_values.current_graph().add("cast", node, attribute=rule, kind=kind), rule, is_cast=True)
+    result = _values.derived(_values.current_graph().add("cast", node, attribute=rule, kind=kind), x)
+    result._storage, result._is_cast = rule, True
+    return result
 
 
 def require(x: Value, condition: Value, message: str) -> Tensor:
-    """`x`, if the condition holds everywhere. Else the CPU raises DataError, and a device gives NaN."""
+    """`x`, if the condition holds everywhere. Else the CPU raises DataError, and a device gives NaN.
+
+    It holds also if its result is not used.
+    """
     [node] = _values.promoted(x, at_least="float")
     # What a C string cannot carry is spelt out, so that a kernel and the fallback say the same.
     text = str(message).encode(errors="backslashreplace").decode().replace("\0", "\\x00")
     _limits.check_message(text)
-    return Tensor(_values.current_graph().add("require", node, _condition(condition, "require"), attribute=text))
+    graph = _values.current_graph()
+    checked = graph.add("require", node, _condition(condition, "require"), attribute=text)
+    graph.requirements.append(checked)
+    if _values.kind_of(x) == "float":
+        return _values.selected(checked, x, by=[condition])
+    result = _values.selected(graph.like(_values.node_of(x), checked), x, by=[condition])
+    result._among_floats = checked
+    return result
 
 
 def mean(x: Value, axis: int | None = -1) -> Tensor:
     """The sum over `axis`, divided by the number of its terms."""
+    if axis is not None:
+        _check_last_axis(x, "mean")
     return sum(x, axis) / _extent("count_of" if axis is None else "width_of", x)
 
 
@@ -133,6 +160,7 @@ def _extent(op: str, x: Value) -> Tensor:
 
 def width(x: Value) -> Tensor:
     """The length of the last axis of `x`, as an integer."""
+    _check_last_axis(x, "width")
     return _extent("width_of", x)
 
 
@@ -153,7 +181,9 @@ def take(x: Value, index: Value) -> Tensor:
     node = _values.node_of(index)
     if node.kind != "int" or node.level == ELEMENT:
         raise TraceError("kl.take needs one integer per row as its index, such as a kl.IntPerRow argument")
-    return sum(where(columns(x) == index, x, 0))
+    result = _values.selected(sum(where(columns(x) == index, x, 0))._node, x)
+    result._last_axis = "kept"
+    return result
 
 
 def per_row(x: Value) -> Tensor:
@@ -161,14 +191,17 @@ def per_row(x: Value) -> Tensor:
     node = _values.node_of(x)
     if node.level != ROW or not isinstance(x, Tensor):
         raise TraceError("kl.per_row needs one value per row, such as kl.sum(x)")
-    return _values.RowResult(node, x._storage, x._is_cast)
+    result = _values.selected(node, x)
+    result._last_axis, result._among_floats = "dropped", x._among_floats
+    return result
 
 
 def _cut(x: Value, count: int, paired: bool, function: str) -> tuple[Tensor, ...]:
     node = _with_columns(x, function)
     graph = _values.current_graph()
-    parts = (graph.add("part", node, attribute=(part, (count, paired))) for part in range(count))
-    return tuple(Tensor(part, getattr(x, "_storage", None)) for part in parts)
+    parts = [graph.add("part", node, attribute=(part, (count, paired))) for part in range(count)]
+    assert isinstance(x, Tensor)
+    return x._parts(parts, (count, paired))
 
 
 def _join(parts: tuple[Value, ...], paired: bool, function: str) -> Tensor:
@@ -177,9 +210,7 @@ def _join(parts: tuple[Value, ...], paired: bool, function: str) -> Tensor:
     _limits.check_parts(len(parts))
     nodes = _values.promoted(*parts, at_least="bool")
     joined = _values.current_graph().add("join", *nodes, attribute=(len(nodes), paired))
-    casts = {part._storage if isinstance(part, Tensor) and part._is_cast else None for part in parts}
-    storage = casts.pop() if len(casts) == 1 else None
-    result = Tensor(joined, storage, is_cast=storage is not None)
+    result = _values.selected(joined, *parts)
     _with_columns(result, function)
     return result
 

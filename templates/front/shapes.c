@@ -64,7 +64,7 @@ int64_t okl_elements(const okl_domain *domain, okl_span span) {
 
 okl_tensor okl_dense_tensor(const okl_domain *domain, const okl_buffer *buffer, int64_t *room) {
     const okl_span span = okl_span_of(domain, buffer->shape);
-    const int32_t dropped = buffer->per_row && span.rank && !buffer->shape.columns;
+    const int32_t dropped = buffer->per_row && span.rank && !okl_span_of(domain, (okl_shape){buffer->shape.columns, 0}).rank;
     const int32_t rank = !span.rank && buffer->parts > 1 ? 1 : span.rank - dropped;
     int64_t *sizes = room, *strides = room + rank;
     uint64_t stride = buffer->element_size;

@@ -35,7 +35,7 @@ def test_a_retry_works_in_the_same_interpreter_after_a_repair(sandbox):
 
 def test_eight_cold_loads_compile_once(sandbox):
     outputs = [each.finish() for each in [sandbox.start() for _ in range(8)]]
-    assert [sandbox.compiles(name) for name in ("trial.c", "pool.c -o", "kernels0.c -o")] == [1, 1, 1]
+    assert [sandbox.compiles(name) for name in ("trial.c", "kernels0.c -o")] == [1, 1]
     assert "".join(outputs).count("built twice") == 1
 
 

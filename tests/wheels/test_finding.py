@@ -24,6 +24,7 @@ from opkiln import _registry
 from opkiln import lang as kl
 from opkiln._build import cache, prebuilt, templates
 from opkiln._build.obtain import look_up
+from opkiln._build.obtain import look_up
 from opkiln._sum_of_squares import sum_of_squares
 from opkiln._wheel import kernels
 from opkiln._wheel.archive import Archive
@@ -326,6 +327,8 @@ def test_the_first_releases_wheel_still_matches(monkeypatch):
     monkeypatch.setattr(
         prebuilt, "os", SimpleNamespace(scandir=os.scandir, uname=lambda: SimpleNamespace(machine="x86_64"))
     )
+    monkeypatch.setenv("OPKILN_JIT", "0")
+    monkeypatch.setattr("opkiln._build.cache.find", lambda *_: None)
     [wheel] = prebuilt.installed()
     digests = {wheel.folder / each.library: each.library_digest for each in wheel.libraries}
     monkeypatch.setattr(prebuilt, "file_digest", digests.get)
@@ -337,6 +340,6 @@ def test_the_first_releases_wheel_still_matches(monkeypatch):
         op = ops[packed.op]
         definition, backend = op._definition, opkiln.get_builder(op, "cpu", packed.target)._backend
         variants = {definition.describe(variant): variant for variant in packed_variants(definition)}
-        assert prebuilt.find(backend.recipe(definition)), prebuilt.refusals(backend.recipe(definition))
+        assert look_up(backend.recipe(definition)).wheel
         for name in json.loads((wheel.folder / packed.interface).read_text())["variants"]:
-            assert prebuilt.find(backend.recipe(definition, variants[name])), (packed.op, name)
+            assert look_up(backend.recipe(definition, variants[name])).wheel, (packed.op, name)

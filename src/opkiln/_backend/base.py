@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakKeyDictionary
 
 from opkiln._build.plan import BuildPlan, Recipe, Wanted, key_of
+from opkiln._graph.mends import REVISION, mends_of
 from opkiln._language.definition import Definition, Variant
 from opkiln._runtime.adapter import Adapter
-from opkiln._runtime.library import Library
+from opkiln._runtime.library import Library, revision_of
 from opkiln._runtime.tables import Launcher
 from opkiln._version import ABI_VERSION
 
@@ -138,6 +139,15 @@ class Backend(ABC):
         variants = [variant] if variant and not standard else definition.standard_variants
         contents = [(definition.program(held.structure).digest, definition.describe(held)) for held in variants]
         target = self.library_target
+
+        def fault(exports: Mapping[str, Any]) -> str | None:
+            if (revision := revision_of(exports)) >= REVISION:
+                return None
+            structures = dict.fromkeys(held.structure for held in variants)
+            mends = [mend for structure in structures for mend in mends_of(definition.program(structure))]
+            mends += definition.former[1:] if definition.former else ()
+            return next((mend.fault for mend in mends if revision < mend.revision), None)
+
         return Recipe(
             definition.name if standard else f"{definition.name}({contents[0][1]})",
             self.name,
@@ -147,6 +157,8 @@ class Backend(ABC):
             lambda: self.plan(lowered(definition, variants)),
             wanted=None if self.emulated else Wanted(definition.name, contents, self.rank),
             lesser=lambda: (older.recipe(definition, variant) for older in self.lesser()),
+            fault=fault,
+            former=lambda: [self.recipe(definition.former[0], variant)] if definition.former else [],
         )
 
     def _key(self, definition: Definition, variant: Variant | None) -> _Key:

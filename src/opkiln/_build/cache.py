@@ -89,10 +89,12 @@ def has_entries(op_key: str) -> bool:
     return any(folders.children(root / "entries" / op_key) for root in folders.readable_roots())
 
 
-def find(recipe: Recipe, build_key: str | None) -> Entry | None:
+def find(recipe: Recipe, build_key: str | None, takes_faulty: bool = False) -> Entry | None:
     """Without a build key, any serves. Hand-written sources have an entry for each state of their headers."""
     for root, folder in candidates("entries", recipe.op_key, build_key or ""):
         entry = _trusted(root, folder)
+        if entry and not takes_faulty and recipe.fault(entry.manifest["exports"]):
+            continue
         if entry and (recipe.is_current is None or recipe.is_current(entry.manifest["exports"], bool(build_key))):
             return entry
     return None

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
@@ -15,6 +16,7 @@ from opkiln._errors import BuildError, CannotBuildError, SettingError
 _LONG_SILENCE = 20  # seconds
 
 _adopted: dict[str, Path] = {}
+_warned: set[str] = set()
 
 
 def adopt(entry: cache.Entry) -> None:
@@ -22,10 +24,25 @@ def adopt(entry: cache.Entry) -> None:
     _adopted[entry.manifest["op_key"]] = entry.folder
 
 
-def _without_a_build(recipe: Recipe) -> cache.Entry | None:
+def _without_a_build(recipe: Recipe, takes_faulty: bool = False) -> cache.Entry | None:
     """Any library that will do, whichever compiler made it."""
-    found = (cache.find(each, None) for each in chain([recipe], recipe.lesser()))
+    found = (cache.find(each, None, takes_faulty) for each in chain([recipe], recipe.lesser()))
     return next(filter(None, found), None)
+
+
+def _older(recipe: Recipe) -> cache.Entry | None:
+    """An earlier release's library, with a fault that has been mended since."""
+    found = (prebuilt.find(each, True) or _without_a_build(each, True) for each in [recipe, *recipe.former()])
+    return next((entry for entry in found if entry and recipe.fault(entry.manifest["exports"])), None)
+
+
+def why_outdated(recipe: Recipe, entry: cache.Entry) -> str | None:
+    if not (fault := recipe.fault(entry.manifest["exports"])):
+        return None
+    return (
+        f"an older kernel from {entry.wheel or 'the cache'} serves, as no newer one can be built here, and {fault}. "
+        f"Build the {'wheel' if entry.wheel else 'op'} again with this version of opkiln."
+    )
 
 
 def look_up(recipe: Recipe) -> cache.Entry | str:
@@ -45,7 +62,7 @@ def look_up(recipe: Recipe) -> cache.Entry | str:
             )
         build_key = recipe.build_key()
     except (BuildError, SettingError) as error:
-        if entry := _without_a_build(recipe):
+        if entry := _without_a_build(recipe) or _older(recipe):
             return entry
         if foreign := cache.passed_over(recipe):
             error.args = (f"{error} {foreign}",)
@@ -62,7 +79,21 @@ def look_up(recipe: Recipe) -> cache.Entry | str:
 
 
 def obtain(recipe: Recipe, verbose: bool = False) -> cache.Entry:
-    verbose = verbose or _settings.verbose()
+    failed = ""
+    try:
+        entry = _obtain(recipe, verbose or _settings.verbose())
+    except BuildError as error:
+        if not (older := _older(recipe)):
+            raise
+        entry, failed = older, f" {error}"
+    op = recipe.wanted.op if recipe.wanted else recipe.name
+    if (outdated := why_outdated(recipe, entry)) and op not in _warned:
+        warnings.warn(f"{recipe.title}: {outdated}{failed}", RuntimeWarning, stacklevel=2)
+        _warned.add(op)
+    return entry
+
+
+def _obtain(recipe: Recipe, verbose: bool) -> cache.Entry:
     found = look_up(recipe)
     if isinstance(found, cache.Entry):
         if not found.wheel:

@@ -51,6 +51,9 @@ class Recipe(NamedTuple):
     # from the headers that are there now. The flag says whether a compiler is at hand, with its own headers.
     is_current: Callable[[Mapping[str, Any], bool], bool] | None = None
     lesser: Callable[[], Iterable["Recipe"]] = tuple  # for older targets, best first: they serve if none can be built
+    # What is wrong with a library that an earlier release built with these exports. It serves if none can be built.
+    fault: Callable[[Mapping[str, Any]], str | None] = lambda exports: None
+    former: Callable[[], Iterable["Recipe"]] = tuple  # for the op's earlier definition, which had a fault
 
     @property
     def title(self) -> str:

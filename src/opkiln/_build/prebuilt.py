@@ -147,7 +147,7 @@ def targets(op: str, backend: str) -> set[str]:
     return {packed.target for wheel, packed in _libraries(op, backend) if not wheel.problem}
 
 
-def _examine(wheel: Wheel, packed: Packed, recipe: Recipe, wanted: Wanted) -> Entry | str:
+def _examine(wheel: Wheel, packed: Packed, recipe: Recipe, wanted: Wanted, takes_faulty: bool) -> Entry | str:
     """The library's entry, or why it may not be used."""
     if wheel.problem:
         return f"is unsuitable: {wheel.problem}"
@@ -172,10 +172,12 @@ def _examine(wheel: Wheel, packed: Packed, recipe: Recipe, wanted: Wanted) -> En
                 return "is stale: the op's definition has changed since. Build the wheel again"
         if recipe.is_current and not recipe.is_current(interface["exports"], False):
             return "is stale: a header has changed since. Build the wheel again"
+        if not takes_faulty and (fault := recipe.fault(interface["exports"])):
+            return f"is outdated: {fault}. Build the wheel again"
         if file_digest(wheel.folder / packed.library) != packed.library_digest:
             raise ValueError(f"{packed.library} does not match its digest")
         manifest = {**packed._asdict(), "name": packed.op, "op_key": recipe.op_key, "exports": interface["exports"]}
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         return f"is damaged: {_why(error)}. Install the wheel again"
     entry = Entry(wheel.folder, manifest, str(wheel))
     if problem := _unloadable.get(entry.library):
@@ -183,7 +185,7 @@ def _examine(wheel: Wheel, packed: Packed, recipe: Recipe, wanted: Wanted) -> En
     return entry
 
 
-def _verdicts(recipe: Recipe) -> Iterator[Entry | str]:
+def _verdicts(recipe: Recipe, takes_faulty: bool = False) -> Iterator[Entry | str]:
     """For each library of the op and backend, best target first."""
     if (wanted := recipe.wanted) is None:
         return
@@ -191,14 +193,14 @@ def _verdicts(recipe: Recipe) -> Iterator[Entry | str]:
     ranks = {packed.target: wanted.rank(packed.target) for _, packed in found}
     found.sort(key=lambda each: (ranks[each[1].target] is None, ranks[each[1].target] or 0))
     for wheel, packed in found:
-        verdict = _examine(wheel, packed, recipe, wanted)
+        verdict = _examine(wheel, packed, recipe, wanted, takes_faulty)
         yield verdict if isinstance(verdict, Entry) else f"{packed.op} ({packed.target}) in {wheel} {verdict}."
     # A wheel whose manifest could not be read may hold the op too.
     yield from (f"wheel {each} is passed over: {each.problem}." for each in installed() if not each.generator)
 
 
-def find(recipe: Recipe) -> Entry | None:
-    return next((each for each in _verdicts(recipe) if isinstance(each, Entry)), None)
+def find(recipe: Recipe, takes_faulty: bool = False) -> Entry | None:
+    return next((each for each in _verdicts(recipe, takes_faulty) if isinstance(each, Entry)), None)
 
 
 def refusals(recipe: Recipe) -> list[str]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from opkiln._dispatch import device_scalars
 from opkiln._errors import ArgumentError, DataError, named
 from opkiln._language.definition import Defined, Definition
-from opkiln._language.signature import Parameter
+from opkiln._language.signature import Parameter, value_of
 from opkiln._runtime import _binder, tables
 from opkiln._runtime.adapter import Adapter, adapter_for
 from opkiln._runtime.arguments import Arguments, check_scalar
@@ -61,7 +61,7 @@ class Dispatcher:
             {},
             {},
             bytes(map(_role, signature.parameters)),
-            tuple(parameter.choices for parameter in signature.parameters),
+            tuple(tuple(map(value_of, parameter.choices)) for parameter in signature.parameters),
             {name: position for position, name in enumerate(signature.names)},
             signature.defaults,
             signature.positional,

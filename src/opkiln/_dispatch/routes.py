@@ -19,10 +19,12 @@ from opkiln._errors import (
     OpNotImplementedError,
     UnknownNameError,
 )
+from opkiln._graph.program import BROADCAST_RESULT
 from opkiln._language.definition import Defined, Definition
 from opkiln._runtime.arguments import Arguments
 from opkiln._runtime.calls import Call, PlainCall
 from opkiln._runtime.kernel_call import KernelCall
+from opkiln._runtime.library import revision_of
 from opkiln._runtime.tables import Kernel
 from opkiln._runtime.vendor import VendorCall, VendorOp
 
@@ -48,6 +50,12 @@ def _why_no_kernel(arguments: Arguments) -> str | None:
     return None
 
 
+def _why_no_backward_kernel(arguments: Arguments, values: Sequence[Any]) -> str | None:
+    summed = arguments.wanted and arguments.program.summed_shapes
+    is_broadcast = summed and any(map(arguments.shapes(arguments.tensors(values)).is_broadcast, summed))
+    return f"{BROADCAST_RESULT}." if is_broadcast else None
+
+
 class Router:
     """For one op. With a `pinned` builder, every call takes that builder's kernel or raises."""
 
@@ -71,6 +79,9 @@ class Router:
     def route(self, arguments: Arguments, values: Sequence[Any], takes_vendor: bool) -> Call:
         if arguments.is_empty:
             return PlainCall(arguments)
+        if reason := _why_no_backward_kernel(arguments, values):
+            self._allow_fallback(reason)
+            return PlainCall(arguments)
         if replacement := self.hand_written(arguments, values):
             if (key := (arguments.kind, replacement)) not in self._kernels:
                 generated = partial(self._backward_of, replacement, arguments)
@@ -91,7 +102,10 @@ class Router:
 
     def settled(self, arguments: Arguments, call: Call) -> tuple[Kernel | None, Callable[[], bool] | None]:
         """The call's kernel if all with its key will take it, and the setting that this depends on, if any."""
+        call = call.inner
         if not isinstance(call, KernelCall) or self.replacement(arguments.device):
+            return None, None
+        if arguments.wanted and arguments.program.summed_shapes:
             return None, None
         if not (vendor := self._vendor_op(arguments)) or not vendor[1]:
             return call.kernel, None
@@ -137,11 +151,14 @@ class Router:
         backend, lasts = builder._backend, True
         try:
             library = backend.library(self._definition, arguments.variant)
-            call = KernelCall(arguments, library, backend.launcher(arguments.adapter, arguments.device))
+            former, built_for = self._definition.former, arguments
+            if former and revision_of(library.entry.manifest["exports"]) < former[1].revision:
+                built_for = arguments.for_former(former[0])
+            call = KernelCall(built_for, library, backend.launcher(arguments.adapter, arguments.device))
             if arguments.is_staged:
                 from opkiln._runtime.staging import StagedCall
 
-                return self._kernels.setdefault(arguments.kind, StagedCall(call, self._allow_fallback))
+                return self._kept(arguments, StagedCall(call, self._allow_fallback))
         except (BuildError, OpNotImplementedError) as error:
             was_tried = not isinstance(error, CannotBuildError | OpNotImplementedError)
             if self._pinned or (was_tried and builder.run_on_hardware):
@@ -154,10 +171,17 @@ class Router:
 
                 reason, lasts = distrust(builder, call)
             if not reason:
-                return self._kernels.setdefault(arguments.kind, call)
+                return self._kept(arguments, call)
         if lasts:
             self._unavailable[arguments.kind] = reason, len(libraries_of(self._definition))
         return reason
+
+    def _kept(self, arguments: Arguments, call: Call) -> Call:
+        if call.program is not arguments.program:
+            from opkiln._runtime.superseded import SupersededCall
+
+            call = SupersededCall(arguments, call)
+        return self._kernels.setdefault(arguments.kind, call)
 
     def replacement(self, device: str) -> Replacement | None:
         return self._replacements.get(_registry.backend_for_device(device)) if self._replacements else None

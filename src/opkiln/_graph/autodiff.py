@@ -10,6 +10,7 @@ from functools import reduce
 from typing import NamedTuple, cast
 from weakref import WeakKeyDictionary
 
+from opkiln._graph.flow import flowing, is_clamp
 from opkiln._graph.nodes import ROW, Node, Shape, ancestors
 from opkiln._graph.primitives import PRIMITIVES, REDUCERS
 from opkiln._graph.program import Program
@@ -23,7 +24,7 @@ class Backward(NamedTuple):
     reads: dict[int, frozenset[int]]  # the positions that each gradient loads
 
 
-class _Adjoint(NamedTuple):
+class Adjoint(NamedTuple):
     """`value` where `live`, and exactly zero elsewhere, even if `value` is NaN there."""
 
     value: Node
@@ -38,7 +39,7 @@ def backward(program: Program) -> Backward:
     """The hand-written gradients if the op has them, and otherwise the derived ones."""
     if program not in _derived:
         graph = program.graph
-        given = _Differentiator(program).run() if program.gradients is None else program.gradients
+        given = Differentiator(program).run() if program.gradients is None else program.gradients
         gradients = {}
         for position, tensor in enumerate(program.inputs):
             if tensor.kind == "float":
@@ -106,18 +107,14 @@ class _Reduced:
         return Term(self._nodes, self._nodes.spread(x.value, self._source, "width" if self._level == ROW else "count"))
 
 
-class _Differentiator:
+class Differentiator:
     def __init__(self, program: Program) -> None:
         self._algebra = _Nodes(program)
         self._program = program
         self._graph = program.graph
-        self._adjoints: dict[Node, list[_Adjoint]] = {}
+        self._adjoints: dict[Node, list[Adjoint]] = {}
         self._nodes = ancestors(program.roots)
-        self._varying: set[Node] = set()
-        for node in self._nodes:
-            carries = node.kind == "float" and (node.op not in PRIMITIVES or any(PRIMITIVES[node.op].vjp))
-            if carries and (node.op == "load" or not self._varying.isdisjoint(node.inputs)):
-                self._varying.add(node)
+        self._varying = flowing(program.roots)
 
     def run(self) -> dict[int, tuple[Node, ...]]:
         program, graph = self._program, self._graph
@@ -128,7 +125,7 @@ class _Differentiator:
                     # One of several results may go unused, and then adds nothing, not even a NaN.
                     given = graph.extent("given", Shape(1 << program.cotangent_position(number)))
                     used = graph.apply("ne", given, graph.const(0, "int")) if len(program.results) > 1 else None
-                    self._send(value, _Adjoint(self._algebra.spread(cotangent, value, "count"), used))
+                    self._send(value, Adjoint(self._algebra.spread(cotangent, value, "count"), used))
         found: dict[tuple[int, int], Node] = {}
         for node in reversed(self._nodes):
             if node not in self._adjoints:
@@ -144,32 +141,32 @@ class _Differentiator:
             for position, tensor in enumerate(program.inputs)
         }
 
-    def _masked(self, adjoint: _Adjoint) -> Node:
+    def _masked(self, adjoint: Adjoint) -> Node:
         if adjoint.live is None:
             return adjoint.value
         return self._graph.apply("where", adjoint.live, adjoint.value, self._graph.const(0))
 
-    def _merged(self, adjoints: list[_Adjoint]) -> _Adjoint:
+    def _merged(self, adjoints: list[Adjoint]) -> Adjoint:
         graph = self._graph
         masks = list(dict.fromkeys(adjoint.live for adjoint in adjoints))
         values = [adjoint.value if len(masks) == 1 else self._masked(adjoint) for adjoint in adjoints]
         total = reduce(lambda a, b: graph.add("add", a, b), values)
         if None in masks:
-            return _Adjoint(total, None)
-        return _Adjoint(total, reduce(lambda a, b: graph.add("or", a, b), filter(None, masks)))
+            return Adjoint(total, None)
+        return Adjoint(total, reduce(lambda a, b: graph.add("or", a, b), filter(None, masks)))
 
-    def _send(self, node: Node, adjoint: _Adjoint) -> None:
+    def _send(self, node: Node, adjoint: Adjoint) -> None:
         if node in self._varying:
             self._adjoints.setdefault(node, []).append(adjoint)
 
-    def _gathered(self, adjoint: _Adjoint, level: int, target: int) -> _Adjoint:
+    def _gathered(self, adjoint: Adjoint, level: int, target: int) -> Adjoint:
         """Sum contributions made at `level` for a node that changes only at `target`."""
         graph = self._graph
         live = adjoint.live
         if live is not None and live.level > target:
             anywhere = graph.reduce("amax", graph.convert(live, "float"), target)
             live = graph.apply("lt", graph.const(0), anywhere)
-        return _Adjoint(self._summed(self._masked(adjoint), level, target, _DEEPEST_FACTOR), live)
+        return Adjoint(self._summed(self._masked(adjoint), level, target, _DEEPEST_FACTOR), live)
 
     def _summed(self, value: Node, level: int, target: int, depth: int) -> Node:
         """The sum over the domain, with factors that do not change along it taken outside.
@@ -185,19 +182,32 @@ class _Differentiator:
             return graph.add(value.op, *inputs)
         return graph.reduce("sum", graph.expand(value, self._program.domain.at(level)), target)
 
-    def _contributions(self, node: Node, adjoint: _Adjoint) -> Iterator[tuple[Node, _Adjoint]]:
+    def _contributions(self, node: Node, adjoint: Adjoint) -> Iterator[tuple[Node, Adjoint]]:
         graph = self._graph
+        if node.op in REDUCERS and node.inputs[0].op == "beside":
+            yield from self._among_parts(node, adjoint)
+            return
         for position, source in enumerate(node.inputs):
             if source not in self._varying or (position and _is_square(node)):
                 continue
             live = adjoint.live
             if node.op == "where":
                 taken = node.inputs[0] if position == 1 else graph.add("not", node.inputs[0])
+                if position == 2 and is_clamp(node):
+                    taken = graph.add("and", taken, graph.apply("eq", source, source))
                 live = taken if live is None else graph.add("and", live, taken)
-            contribution = _Adjoint(self._chain(node, position, adjoint.value), live)
+            contribution = Adjoint(self._chain(node, position, adjoint.value), live)
             if source.level < node.level:
                 contribution = self._gathered(contribution, node.level, source.level)
             yield source, contribution
+
+    def _among_parts(self, extreme: Node, adjoint: Adjoint) -> Iterator[tuple[Node, Adjoint]]:
+        algebra, parts = self._algebra, extreme.inputs[0].inputs
+        over = _Reduced(algebra, extreme)
+        counts = [over.count(Term(algebra, self._graph.apply("eq", part, extreme))) for part in parts]
+        share = Term(algebra, adjoint.value) / reduce(Term.__add__, (ties for _, ties in counts))
+        for part, (wins, _) in zip(parts, counts, strict=True):
+            yield part, Adjoint((share * wins).value, adjoint.live)
 
     def _chain(self, node: Node, position: int, adjoint: Node) -> Node:
         """`adjoint` times the derivative of `node` by its input at `position`."""

@@ -9,8 +9,9 @@ import numpy as np
 
 from opkiln._dtypes import DEFAULTS, INTEGER_RANGES, KINDS
 from opkiln._errors import DataError
+from opkiln._graph.flow import is_clamp
 from opkiln._graph.legalise import Target
-from opkiln._graph.nodes import HOST, ROW, Node, ancestors
+from opkiln._graph.nodes import HOST, ROW, Node, ancestors, is_host_cast
 from opkiln._graph.numpy_ops import NumPyOps
 from opkiln._graph.plain_ops import PlainOps
 from opkiln._graph.primitives import PRIMITIVES, REDUCERS
@@ -96,6 +97,9 @@ class Evaluator:
                     values[node] = (self if node.op == "load" else host)._given(node, tensors)
                 elif node.level == HOST:
                     values[node] = host._compute(node, [values[source] for source in node.inputs], scalars)
+                elif is_host_cast(node) and not is_traced:
+                    whole = host._compute(node, [values[node.inputs[0]]], scalars)
+                    values[node] = self._ops.scalar(whole.item(), self._types["int"])
                 else:
                     values[node] = self._compute(node, [on_device(source) for source in node.inputs], scalars)
             return {root: on_device(root) for root in roots}
@@ -149,6 +153,13 @@ class Evaluator:
                 return ops.broadcast(ops.arange(sizes[-1]), sizes) if sizes else ops.scalar(0, dtype)
             case "expand":
                 return ops.broadcast(inputs[0], shapes.sizes(node.shape))
+            case "sum_to":
+                return self._fit(inputs[0], shapes.sizes(node.shape))
+            case "beside":
+                return ops.concatenate([part if part.ndim else part.reshape((1,)) for part in inputs])
+            case "where" if is_clamp(node):  # for the framework's own derivative
+                bounded, is_number = inputs[2], ops.operate("eq", inputs[2], inputs[2])
+                inputs[2] = ops.apply("where", is_number, bounded, ops.apply("stop_gradient", bounded))
             case "to_float":
                 return ops.astype(inputs[0], dtype)
             case "cast":

@@ -43,7 +43,8 @@ class Node:
 
     Leaves, with their `attribute`: const (the value), scalar (its position), load (tensor position
     and part), column (a Shape), and the extents width, count and given (a Shape). A reduction's attribute
-    is the level that it leaves, ROW or UNIFORM.
+    is the level that it leaves, ROW or UNIFORM. "beside" lays parts side by side for the amax or amin that follows
+    it, and has the primitive that combines two. "sum_to" sums over the axes that its Shape is broadcast along.
     """
 
     __slots__ = ("attribute", "index", "inputs", "kind", "level", "op", "shape")
@@ -143,6 +144,11 @@ class Graph:
     def copy(self, node: Node, inputs: Iterable[Node]) -> Node:
         """`node`, from any graph, over other inputs of the same shapes."""
         return self.add(node.op, *inputs, attribute=node.attribute, kind=node.kind, shape=node.shape)
+
+
+def is_host_cast(node: Node) -> bool:
+    """Whether it makes an integer of a double, which must not be rounded to float32 first."""
+    return node.op == "cast" and node.kind == "int" and (node.inputs[0].kind, node.inputs[0].level) == ("float", HOST)
 
 
 class _Linked(Protocol):

@@ -4,7 +4,7 @@ A value that is cut into n parts anywhere becomes n values everywhere: its tenso
 as n views, its arithmetic is done n times, and its reductions combine n partial results.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from opkiln._errors import TraceError
 from opkiln._graph import limits
@@ -16,10 +16,14 @@ WHOLE: Cut = (1, False)
 
 
 class Parts:
-    """The parts of each node below `roots`, in a new graph. Nodes in a pair of `alike` share a width."""
+    """The parts of each node below `roots`, in a new graph. Nodes in a pair of `alike` share a width.
 
-    def __init__(self, roots: Iterable[Node], alike: Iterable[tuple[Node, Node]]) -> None:
+    `flowing` are the nodes that a derived gradient passes through.
+    """
+
+    def __init__(self, roots: Iterable[Node], alike: Iterable[tuple[Node, Node]], flowing: Collection[Node]) -> None:
         self.graph = Graph()
+        self._flowing = flowing
         self._leaders: dict[Node, Node] = {}
         self._cuts: dict[Node, Cut] = {}
         self._parts: dict[Node, tuple[Node, ...]] = {}
@@ -38,6 +42,12 @@ class Parts:
         parts = self._parts[node]
         return parts if count in (None, len(parts)) else parts * (count or 1)
 
+    def terms(self, argument: Node, gradient: Node) -> list[tuple[Node, Node]]:
+        """Each part of an argument, with what is added to its gradient. One value for each row gets every part."""
+        arguments, gradients = self._parts[argument], self._parts[gradient]
+        count = max(len(arguments), len(gradients))
+        return list(zip(self.of(argument, count), self.of(gradient, count), strict=True))
+
     def _leader(self, node: Node) -> Node:
         while (leader := self._leaders.get(node, node)) is not node:
             self._leaders[node] = node = self._leaders.get(leader, leader)
@@ -45,8 +55,8 @@ class Parts:
 
     def _find_cuts(self, nodes: list[Node], pairs: list[tuple[Node, Node]]) -> None:
         for node in nodes:
-            if node.level == ELEMENT and node.op not in ("part", "join"):
-                pairs += [(node, source) for source in node.inputs if source.level == ELEMENT]
+            if node.level == ELEMENT and node.op not in ("part", "join", "call"):
+                pairs += [(node, source) for source in node.inputs if source.level == ELEMENT and source.op != "call"]
         for first, second in pairs:
             self._leaders[self._leader(first)] = self._leader(second)
         cuts: list[tuple[Node, Cut]] = []
@@ -72,10 +82,25 @@ class Parts:
             return (self._parts[node.inputs[0]][node.attribute[0]],)
         if node.op == "join":
             return tuple(graph.expand(self._parts[source][0], node.shape) for source in node.inputs)
+        if node.op == "like":
+            return tuple(graph.expand(part, node.shape) for part in self.of(node.inputs[0], count))
+        if node.op == "call":
+            arguments = [part for source in node.inputs for part in self._parts[source]]
+            return (graph.add("call", *arguments, attribute=node.attribute, kind="float"),)
+        if node.op == "inlined":
+            values, [call] = self.of(node.inputs[0], count), self._parts[node.inputs[1]]
+            if node not in self._flowing:
+                return values
+            return tuple(
+                graph.add("inlined", value, call, attribute=(node.attribute, part), shape=node.shape)
+                for part, value in enumerate(values)
+            )
         if node.op in REDUCERS:
-            merged, *others = self._parts[node.inputs[0]]
+            reducer, (merged, *others) = REDUCERS[node.op], self._parts[node.inputs[0]]
+            if others and reducer.selects and node in self._flowing:  # ties are counted over all the parts
+                merged, others = graph.add("beside", merged, *others, attribute=reducer.combine.name), []
             for other in others:
-                merged = graph.add(REDUCERS[node.op].combine.name, merged, other)
+                merged = graph.add(reducer.combine.name, merged, other)
             return (graph.reduce(node.op, merged, node.attribute),)
         if node.op in ("width_of", "count_of"):
             extent = graph.extent(node.op.removesuffix("_of"), node.inputs[0].shape)

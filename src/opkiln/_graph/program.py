@@ -13,12 +13,17 @@ from opkiln._graph.nodes import REDUCTIONS, Graph, Node, Shape, ancestors
 # A dtype's name, or the position of the tensor whose dtype is meant.
 DtypeRule = str | int
 
+BROADCAST_RESULT = (
+    "the result of an inlined op is broadcast, and its hand-written gradient needs the sum over those axes first. "
+    "Call that op outside this one"
+)
+
 
 class Form(NamedTuple):
     """How a tensor's memory maps to values of the graph.
 
     A tensor with several `parts` has its last axis cut into that many values: blocks, or even and
-    odd elements when `paired`. A `per_row` tensor lacks the last axis.
+    odd elements when `paired`. A `per_row` tensor lacks the last axis, unless a tensor with axes gives it one.
     """
 
     shape: Shape
@@ -94,6 +99,12 @@ class Program:
             return []
         return [node for node in ancestors(self.roots) if node.op in REDUCTIONS]
 
+    @cached_property
+    def summed_shapes(self) -> set[Shape]:
+        """Where one of these is broadcast, the backward pass needs a sum midway that no kernel can take."""
+        gradients = [value for values in (self.gradients or {}).values() for value in values]
+        return {node.shape for node in ancestors(gradients) if node.op == "sum_to"}
+
     def cotangent_position(self, result: int) -> int:
         return len(self.inputs) + result
 
@@ -115,11 +126,14 @@ class Program:
         def plain(value: object) -> object:
             return [plain(item) for item in value] if isinstance(value, tuple) else value
 
+        def keyed(form: Form) -> Form:  # no kernel depends on what only a call can tell
+            return form._replace(per_row=form.per_row and not form.shape.columns)
+
         description = [
             [plain(tensor) for tensor in self.inputs],
             list(self.scalars),
             [[node.op, node.kind, plain(node.attribute), numbered(node.inputs)] for node in nodes],
-            [[numbered(result.values), plain(result.form), result.dtype] for result in self.results],
+            [[numbered(result.values), plain(keyed(result.form)), result.dtype] for result in self.results],
             {position: numbered(values) for position, values in self.updates.items()},
             self.gradients is not None and {position: numbered(gradients[position]) for position in gradients},
         ]

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 from opkiln._errors import ArgumentError
 from opkiln._graph import limits
-from opkiln._graph.nodes import ROW, Shape
+from opkiln._graph.nodes import Shape
 from opkiln._graph.program import Form, Program
 
 Sizes = tuple[int, ...]
@@ -110,9 +110,12 @@ class Shapes:
     def tensor_sizes(self, form: Form) -> Sizes:
         """The shape of the tensor that holds a value of this form."""
         sizes = self.sizes(form.shape)
-        if form.per_row and form.shape.level == ROW:
+        if form.per_row and not any(view for n, view in enumerate(self._views) if form.shape.columns >> n & 1):
             return sizes[:-1]
         return (*sizes[:-1], math.prod(sizes[-1:]) * form.parts) if form.parts > 1 else sizes
+
+    def is_broadcast(self, shape: Shape) -> bool:
+        return math.prod(self.sizes(shape)) != math.prod(self.domain if shape.columns else self.domain[:-1])
 
     def extent(self, op: str, shape: Shape, absent: Collection[int]) -> int:
         """`absent` are the positions of tensors that were not passed."""

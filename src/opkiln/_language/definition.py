@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 from opkiln._dtypes import DEFAULTS, KINDS
 from opkiln._errors import ArgumentError, TraceError, suggest
 from opkiln._graph.limits import LimitError
+from opkiln._graph.mends import Mend
 from opkiln._graph.program import Program
-from opkiln._language.signature import REQUIRED, Parameter, Signature, Structure
+from opkiln._language.inlining import inline
+from opkiln._language.signature import REQUIRED, Parameter, Signature, Structure, value_of
 from opkiln._language.trace import trace
 from opkiln._language.values import Tensor
 
@@ -52,6 +54,7 @@ class Definition:
         except TraceError as error:
             raise TraceError(f"op {self.name!r}: {error}.") from None
         self.weights = self._default_weights() if weights is None else weights
+        self.former: tuple[Definition, Mend] | None = None
         self._traces: dict[Structure, Program | TraceError] = {}
         self._tracing = threading.RLock()
         self._specialised: dict[frozenset[str], Definition] = {}
@@ -59,14 +62,16 @@ class Definition:
     def with_device_scalars(self, names: frozenset[str]) -> Definition:
         """The same op, but that its kernel reads these float arguments itself, from tensors with no axes."""
         if names not in self._specialised:
-            self._specialised[names] = Definition(self.function, self.gradient, self.weights, self.standard, names)
+            specialised = Definition(self.function, self.gradient, self.weights, self.standard, names)
+            specialised.former = self.former and (self.former[0].with_device_scalars(names), self.former[1])
+            self._specialised[names] = specialised
         return self._specialised[names]
 
     def values(self, structure: Structure, tensors: Sequence[Any], scalars: Sequence[Any]) -> list[Any]:
         """A value for each parameter, from those of the tensors and scalars that are present."""
         signature = self.signature
         choices = zip(signature.structural, structure, strict=True)
-        given = {position: choice for position, choice in choices if signature.parameters[position].role == "option"}
+        given = {n: value_of(choice) for n, choice in choices if signature.parameters[n].role == "option"}
         given |= zip(signature.present(structure, "tensor"), tensors, strict=True)
         given |= zip(signature.present(structure, "scalar"), scalars, strict=True)
         return [given.get(position) for position in range(len(signature.names))]
@@ -101,8 +106,7 @@ class Definition:
         return isinstance(values[self.signature.lead], Tensor)
 
     def inline(self, values: Sequence[Any]) -> Any:
-        """Inside another op's function, an op is a plain helper."""
-        return self.signature.apply(self.function, values)
+        return inline(self.function, self.gradient, self.signature, values)
 
     def describe(self, variant: Variant) -> str:
         """Names a variant, in messages and in stored manifests."""

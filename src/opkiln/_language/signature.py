@@ -32,6 +32,28 @@ _TENSOR_KINDS: dict[Any, Kind] = {
 _SCALAR_KINDS: dict[Any, Kind] = {float: "float", int: "int", Flag: "bool"}
 
 
+class _Twin(NamedTuple):
+    """A choice that equals an earlier one, as True does 1. As itself it would be the same key."""
+
+    type_name: str
+    value: Any
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+def value_of(choice: Any) -> Any:
+    return choice.value if isinstance(choice, _Twin) else choice
+
+
+def _type_name(value: Any) -> str:
+    return "bool" if isinstance(value, bool) else "float" if isinstance(value, float) else "other"
+
+
+def _distinct(choices: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(_Twin(_type_name(each), each) if each in choices[:n] else each for n, each in enumerate(choices))
+
+
 class Parameter(NamedTuple):
     name: str
     role: Literal["tensor", "scalar", "option"]
@@ -48,6 +70,18 @@ class Parameter(NamedTuple):
     def is_float_tensor(self) -> bool:
         """As the op's author declared it."""
         return self.role == "tensor" and self.kind == "float" and not self.is_device_scalar
+
+    def choice(self, given: Any) -> Any:
+        """True stands for 1, unless it is a choice itself. torch.compile traces this, perhaps with a symbolic int."""
+        value = value_of(given)
+        if not isinstance(value, (str, int, float)) and value is not None:
+            value = value.item() if getattr(value, "ndim", None) == 0 else value
+        is_array = not isinstance(value, (str, int, float)) and getattr(value, "ndim", 0)
+        equal = [] if is_array else [each for each in self.choices if value_of(each) == value]
+        if not equal:
+            raise ArgumentError(f"{self.name!r} is {given!r}, but must be one of {', '.join(map(repr, self.choices))}.")
+        same = [each for each in equal if _type_name(value_of(each)) == _type_name(value)]
+        return (same or equal)[0]
 
 
 def _parameter(given: inspect.Parameter, annotation: Any) -> Parameter:
@@ -67,7 +101,7 @@ def _parameter(given: inspect.Parameter, annotation: Any) -> Parameter:
             choices = (False, True) if member is bool else typing.get_args(member)
             if not all(isinstance(choice, str | int | float | None) for choice in choices):
                 raise TraceError(f"the choices of {name!r} must be strings, numbers, bools or None")
-            return Parameter(name, "option", default, choices=choices + (None,) * optional)
+            return Parameter(name, "option", default, choices=_distinct(choices) + (None,) * optional)
         if member in _TENSOR_KINDS:
             mutable, per_row = member is InOut, member in (PerRow, IntPerRow)
             return Parameter(name, "tensor", default, _TENSOR_KINDS[member], member, optional, (), mutable, per_row)
@@ -141,13 +175,7 @@ class Signature:
         chosen = []
         for position in self.structural:
             parameter, value = self.parameters[position], values[position]
-            if parameter.role != "option":
-                chosen.append(value is not None)
-            elif not getattr(value, "ndim", 0) and value in parameter.choices:
-                chosen.append(parameter.choices[parameter.choices.index(value)])
-            else:
-                choices = ", ".join(map(repr, parameter.choices))
-                raise ArgumentError(f"{parameter.name!r} is {value!r}, but must be one of {choices}.")
+            chosen.append(parameter.choice(value) if parameter.role == "option" else value is not None)
         return tuple(chosen)
 
     def structures(self) -> Iterator[Structure]:

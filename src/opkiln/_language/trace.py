@@ -1,6 +1,5 @@
 """Runs an op's function on symbolic values, and collects what it computed into a Program."""
 
-import inspect
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,11 +8,14 @@ from typing import Any
 from opkiln._dtypes import DEFAULTS
 from opkiln._errors import TraceError
 from opkiln._graph import limits
-from opkiln._graph.nodes import ELEMENT, ROW, UNIFORM, Graph, Node, Shape
+from opkiln._graph.flow import flowing
+from opkiln._graph.nodes import ELEMENT, ROW, UNIFORM, Node, Shape
 from opkiln._graph.parts import Parts
 from opkiln._graph.program import DtypeRule, Form, Input, Output, Program
-from opkiln._language.signature import Parameter, Signature, Structure
-from opkiln._language.values import RowResult, Tensor, active_graph, node_of
+from opkiln._graph.requirements import guarded
+from opkiln._language.inlining import as_tuple, hand_written
+from opkiln._language.signature import Parameter, Signature, Structure, value_of
+from opkiln._language.values import Tensor, TracedGraph, active_graph, node_of
 
 _CORE = str(Path(__file__).parent.parent)
 
@@ -24,7 +26,7 @@ def trace(
     signature: Signature,
     structure: Structure,
 ) -> Program:
-    token = active_graph.set(Graph())
+    token = active_graph.set(TracedGraph())
     try:
         return _Trace(signature, structure).run(function, gradient)
     except Exception as error:
@@ -42,7 +44,7 @@ def _located(error: Exception, function: Callable[..., Any]) -> TraceError:
         own, problem = frames, f"{error}."
     else:
         problem = f"{type(error).__name__}: {error}"
-        if isinstance(error, TypeError | AttributeError):
+        if isinstance(error, TypeError | AttributeError) and "kl." not in problem and "opkiln.lang" not in problem:
             problem += "\nInside an op, use only Python's arithmetic and the functions of opkiln.lang."
     if own:
         place = f"{own[-1].filename}:{own[-1].lineno}\n    {own[-1].line}".rstrip()
@@ -52,14 +54,25 @@ def _located(error: Exception, function: Callable[..., Any]) -> TraceError:
     return kind(f"op {function.__name__!r} cannot be traced: {problem}\n  at {place}")
 
 
-def _as_tuple(returned: Any) -> tuple[Any, ...]:
-    if returned is None:
-        return ()
-    return tuple(returned) if isinstance(returned, tuple | list) else (returned,)
-
-
 def _level(tensor: Parameter) -> int:
     return UNIFORM if tensor.is_device_scalar else ROW if tensor.per_row else ELEMENT
+
+
+def _is_per_row(result: Tensor, parts: int) -> bool:
+    return result._last_axis == "dropped" and parts == 1 and result._node.level >= ROW
+
+
+def _summed(parts: Parts, argument: Node, gradient: Node) -> tuple[Node, ...]:
+    totals: dict[Node, Node] = {}
+    for part, term in parts.terms(argument, gradient):
+        totals[part] = parts.graph.apply("add", totals[part], term) if part in totals else term
+    return tuple(totals.values())
+
+
+def _guarded(parts: Parts, outputs: list[tuple[Node, ...]], requirements: list[Node]) -> list[tuple[Node, ...]]:
+    values = [value for values in outputs for value in values]
+    replaced = guarded(parts.graph, values, [part for node in requirements for part in parts.of(node)])
+    return [tuple(replaced[value] for value in values) for values in outputs]
 
 
 class _Trace:
@@ -80,7 +93,7 @@ class _Trace:
         arguments: dict[str, Any] = dict.fromkeys(signature.names)
         for position, choice in zip(signature.structural, self._structure, strict=True):
             if signature.parameters[position].role == "option":
-                arguments[signature.names[position]] = choice
+                arguments[signature.names[position]] = value_of(choice)
         for position, tensor in enumerate(self._tensors):
             if tensor.is_device_scalar:
                 arguments[tensor.name] = Tensor(self._graph.add("stop_gradient", self._loads[position]))
@@ -93,8 +106,8 @@ class _Trace:
     def run(self, function: Callable[..., Any], gradient: Callable[..., Any] | None) -> Program:
         arguments = self._arguments()
         returned = self._signature.apply(function, list(arguments.values()))
-        limits.check_results(len(_as_tuple(returned)))
-        results = [value if isinstance(value, Tensor) else Tensor(node_of(value)) for value in _as_tuple(returned)]
+        limits.check_results(len(as_tuple(returned)))
+        results = [value if isinstance(value, Tensor) else Tensor(node_of(value)) for value in as_tuple(returned)]
         nodes = [node_of(result) for result in results]
         updates = {
             position: node_of(arguments[tensor.name])
@@ -105,36 +118,49 @@ class _Trace:
             raise TraceError("it returns nothing and assigns nothing. Assign with name[...] = value")
         self._alike += [(self._loads[position], node) for position, node in updates.items()]
         returns_tuple = isinstance(returned, tuple | list)
+        requirements = list(self._graph.requirements)
+        flows = set() if gradient or updates else flowing(nodes)
         gradients = self._gradients(gradient, nodes, returns_tuple) if gradient else {}
+        later_requirements = self._graph.requirements[len(requirements) :]
+        calls = {call.node: call.traced() for call in list(self._graph.calls) if call.node in flows}
+        pairs = [pair for marks, terms in calls.values() for pair in (*marks, *terms)]
 
         roots = [*nodes, *updates.values(), *gradients.values()]
-        parts = Parts([*self._loads, *roots], self._alike)
+        others = [*requirements, *later_requirements, *(node for pair in pairs for node in pair)]
+        parts = Parts([*self._loads, *roots, *others], self._alike + pairs, flows)
         limits.check_reductions(value for root in roots for value in parts.of(root))
         inputs = [
             Input(tensor.name, tensor.kind, Form(load.shape, *parts.cut(load), tensor.per_row), n in updates)
             for n, (tensor, load) in enumerate(zip(self._tensors, self._loads, strict=True))
         ]
+        written = [parts.of(node) for node in nodes] + [parts.of(updates[n], inputs[n].form.parts) for n in updates]
+        written = _guarded(parts, written, requirements)
         outputs = [
-            Output(
-                parts.of(node),
-                Form(node.shape, *parts.cut(node), type(result) is RowResult),
-                self._dtype(result),
-            )
-            for result, node in zip(results, nodes, strict=True)
+            Output(values, Form(node.shape, *parts.cut(node), _is_per_row(result, len(values))), self._dtype(result))
+            for result, node, values in zip(results, nodes, written, strict=False)
         ]
-
-        def cut_like_inputs(values: dict[int, Node]) -> dict[int, tuple[Node, ...]]:
-            return {n: parts.of(node, inputs[n].form.parts) for n, node in values.items()}
-
-        return Program(
+        summed = [_summed(parts, self._loads[position], node) for position, node in gradients.items()]
+        program = Program(
             parts.graph,
             inputs,
             [scalar.kind for scalar in self._scalars],
             outputs,
-            cut_like_inputs(updates),
-            cut_like_inputs(gradients) if gradient else None,
+            dict(zip(updates, written[len(nodes) :], strict=True)),
+            dict(zip(gradients, _guarded(parts, summed, later_requirements), strict=True)) if gradient else None,
             returns_tuple,
         )
+        if not calls:
+            return program
+        from opkiln._graph.inlined import Rule, with_inlined_gradients
+
+        rules = {
+            parts.of(call)[0]: Rule(
+                dict(pair for each in marks for pair in parts.terms(*each)),
+                [pair for each in terms for pair in parts.terms(*each)],
+            )
+            for call, (marks, terms) in calls.items()
+        }
+        return with_inlined_gradients(program, rules)
 
     def _dtype(self, result: Tensor) -> DtypeRule:
         if result._is_cast and result._storage is not None:
@@ -143,28 +169,16 @@ class _Trace:
         floats = [position for position, tensor in enumerate(self._tensors) if tensor.is_float_tensor]
         return floats[0] if kind == "float" and floats else DEFAULTS[kind]
 
-    def _gradients(self, gradient: Callable[..., Any], results: Sequence[Node], as_tuple: bool) -> dict[int, Node]:
+    def _gradients(self, gradient: Callable[..., Any], results: Sequence[Node], is_tuple: bool) -> dict[int, Node]:
         def loads(first: int) -> Any:
             nodes = [self._graph.load(first + n, 0, node.kind, node.shape) for n, node in enumerate(results)]
             self._alike += zip(nodes, results, strict=True)
-            return tuple(map(Tensor, nodes)) if as_tuple else Tensor(nodes[0])
+            return tuple(map(Tensor, nodes)) if is_tuple else Tensor(nodes[0])
 
         if any(tensor.mutable for tensor in self._tensors):
             raise TraceError("an op that writes in place cannot have a gradient")
-        arguments = self._arguments()
-        wanted = list(inspect.signature(gradient).parameters)[2:]
-        if unknown := [name for name in wanted if name not in arguments]:
-            raise TraceError(f"its gradient asks for {unknown[0]!r}, which is not an argument of the op")
-        count = len(self._tensors)
-        values = _as_tuple(gradient(loads(count), loads(count + len(results)), **{n: arguments[n] for n in wanted}))
-        names = [each.name for each in self._signature.parameters if each.is_float_tensor]
-        if len(values) != len(names):
-            raise TraceError(f"its gradient must return one value, or None, for each of: {', '.join(names)}")
-        by_name = dict(zip(names, values, strict=True))
-        gradients = {
-            position: self._graph.convert(node_of(by_name[tensor.name]), "float")
-            for position, tensor in enumerate(self._tensors)
-            if by_name.get(tensor.name) is not None
-        }
+        arguments, count = self._arguments(), len(self._tensors)
+        found = hand_written(gradient, self._signature, arguments, loads(count), loads(count + len(results)))
+        gradients = {position: found[each.name] for position, each in enumerate(self._tensors) if each.name in found}
         self._alike += [(self._loads[position], node) for position, node in gradients.items()]
         return gradients

@@ -59,6 +59,9 @@ def host_expression(instruction: Instruction, names: Sequence[str], owner: str =
             return f"{word} != 0" if instruction.type == "bool" else word
         case "extent":
             return f"{owner}extents[{instruction.attribute}]"
+        case "saturate":
+            x, (low, high) = names[0], map(literal, INTEGER_RANGES[instruction.attribute])
+            return f"{x} >= (double){high} ? {high} : {x} <= (double){low} ? {low} : {x} == {x} ? (int64_t){x} : 0"
         case "to_float":
             return f"(double){names[0]}"
     return f"{_HOST_FUNCTIONS.get(op, f'__builtin_{op}')}({', '.join(names)})"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from itertools import accumulate
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ from opkiln._graph.buffers import Buffer
 from opkiln._graph.limits import MOST_COLUMNS
 from opkiln._graph.nodes import ELEMENT, HOST, REDUCTIONS, ROW, UNIFORM, Node, Shape, ancestors
 from opkiln._graph.primitives import PRIMITIVES, REDUCERS
-from opkiln._graph.program import Program, resolve_dtype
+from opkiln._graph.program import BROADCAST_RESULT, Program, resolve_dtype
 
 # On the host, values are f64, i64 or bool. Elsewhere they are f32, i32, i64 or bool.
 Type = Literal["f64", "f32", "i64", "i32", "bool"]
@@ -177,10 +178,18 @@ class Translator(Maker):
             case "cast":
                 return self._cast(inputs[0], resolve_dtype(node.attribute, self._dtypes))
             case "require":
-                number = self.messages.setdefault(node.attribute, len(self.messages))
-                value, condition = self._as(inputs[0], "f32"), self._as(inputs[1], "bool")
-                return self.make("require", "f32", value, condition, attribute=number)
+                return self._required(inputs[0], inputs[1], node.attribute)
+            case "beside":
+                return reduce(lambda a, b: self._elementwise(node.attribute, node.kind, [a, b]), inputs)
+            case "sum_to":  # such calls are routed elsewhere, but exported C has nowhere else
+                graph = self._program.graph
+                counts = [graph.extent("count", each.shape) for each in (node, node.inputs[0])]
+                return self._required(inputs[0], self._value(graph.apply("eq", *counts)), BROADCAST_RESULT)
         return self._elementwise(node.op, node.kind, inputs)
+
+    def _required(self, value: Instruction, condition: Instruction, message: str) -> Instruction:
+        number = self.messages.setdefault(message, len(self.messages))
+        return self.make("require", "f32", self._as(value, "f32"), self._as(condition, "bool"), attribute=number)
 
     def _elementwise(self, op: str, kind: str, inputs: list[Instruction]) -> Instruction:
         bounds = None
@@ -235,7 +244,9 @@ class Translator(Maker):
         if KINDS[dtype] == "float":
             value = self._as(value, "f32")
             return value if dtype == "float32" else self.make("narrow", "f32", value, attribute=dtype)
-        if from_float:
+        if value.type == "f64":
+            result = self._as(self.make("saturate", "i64", value, attribute=dtype), storage_type(dtype))
+        elif from_float:
             result = self.make("saturate", storage_type(dtype), self._as(value, "f32"), attribute=dtype)
         elif dtype in ("int32", "int64"):
             return self._as(value, storage_type(dtype))

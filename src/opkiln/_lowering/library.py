@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from opkiln._dtypes import SIZES
 from opkiln._graph import autodiff
 from opkiln._graph.buffers import Direction
+from opkiln._graph.mends import REVISION
 from opkiln._language.definition import Definition, Variant
 from opkiln._lowering.c_text import identifier
 from opkiln._lowering.legalise import legalised
@@ -56,6 +57,7 @@ def lower(definition: Definition, variants: Sequence[Variant]) -> LibrarySource:
             reads = autodiff.backward(program).reads if direction == "backward" else {}
             source.manifest.setdefault(name, {})[direction] = {
                 "symbol": symbol,
+                "revision": REVISION,
                 "extents": [[op, *shape] for op, shape in routine.extents],
                 "item_words": 1 + len(routine.buffers) + routine.scalars,
                 "operands": [_describe_operand(routine, number) for number in range(len(routine.operands))],

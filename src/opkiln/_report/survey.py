@@ -8,7 +8,7 @@ from typing import Any
 from opkiln import _registry, _settings
 from opkiln._backend.builder import NotImplementedBuilder, OpBuilder, builder_for
 from opkiln._build import cache, folders, ninja, prebuilt, snapshots, trials
-from opkiln._build.obtain import look_up
+from opkiln._build.obtain import look_up, why_outdated
 from opkiln._build.plan import Recipe
 from opkiln._errors import BuildError, CannotBuildError, OpkilnError
 from opkiln._op import OpLike
@@ -144,7 +144,9 @@ class Survey:
         else:
             wheels = [entry.wheel for entry in entries if entry and entry.wheel]
             state = "buildable" if None in entries else "prebuilt" if len(wheels) == len(entries) else "cached"
-            found = finding(state, installed=None not in entries, compatible=True, wheels=sorted(set(wheels)))
+            outdated = (why_outdated(recipe, entry) for recipe, entry in zip(recipes, entries, strict=True) if entry)
+            fields = {"installed": None not in entries, "compatible": True, "wheels": sorted(set(wheels))}
+            found = finding(state, next(filter(None, outdated), None), **fields)
         return found | {"refused_prebuilt": [each for recipe in recipes for each in prebuilt.refusals(recipe)]}
 
     @cached_property

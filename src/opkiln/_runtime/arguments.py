@@ -85,6 +85,12 @@ class Arguments:
         other.adapter = adapter
         return other
 
+    def for_former(self, former: Definition) -> "Arguments":
+        other = copy.copy(self)
+        other.definition, other.program = former, former.program(self.variant.structure)
+        other.buffers = buffers(other.program, self.variant.dtypes, "forward")
+        return other
+
     def shapes(self, tensors: Sequence[Any]) -> Shapes:
         return Shapes(self.program, sizes_of(tensors), self.labels)
 

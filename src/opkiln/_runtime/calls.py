@@ -21,6 +21,7 @@ class Call(Passes):
 
     def __init__(self, arguments: Arguments) -> None:
         self.arguments, self.program, self.name = arguments, arguments.program, arguments.definition.name
+        self.inner: Call = self  # what does the work
         self._recorders: dict[tuple[int, ...], Callable[..., Any]] = {}
 
     def run(self, arguments: Arguments, values: Sequence[Any]) -> Any:

@@ -1,6 +1,7 @@
 """A loaded library."""
 
 import ctypes
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,10 @@ from opkiln._build.obtain import obtain
 from opkiln._build.plan import Recipe
 from opkiln._errors import BuildError
 from opkiln._graph.buffers import Direction
+
+
+def revision_of(exports: Mapping[str, Any]) -> int:
+    return int(min((each.get("forward", {}).get("revision", 0) for each in exports.values()), default=0))
 
 
 class Library:

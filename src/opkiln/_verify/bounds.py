@@ -140,10 +140,14 @@ class BoundedEvaluator(Evaluator):
             if np.any(inputs[1].radius):
                 raise DataError(node.attribute)
             return inputs[0].radius
+        if node.op == "beside":
+            return self._value(node, [np.broadcast_to(each.radius, each.value.shape) for each in inputs])
+        if node.op == "sum_to":
+            return self._reduced_radius(node, value, inputs[0], "sum")
         if node.kind == "bool":
             return np.float64(0) if _is_exact(inputs) else self._doubt(node, inputs).astype(np.float64)
         if node.op in REDUCERS:
-            return self._reduced_radius(node, value, inputs[0])
+            return self._reduced_radius(node, value, inputs[0], node.op)
         error = _CONVERSIONS.get(node.op) or PRIMITIVES[node.op].error
         radius = self._propagated(node, error, value, inputs)
         if any(np.max(given.radius, initial=0) == np.inf for given in inputs):
@@ -175,14 +179,16 @@ class BoundedEvaluator(Evaluator):
 
         return np.maximum(moved(np.add), moved(np.subtract))
 
-    def _reduced_radius(self, node: Node, value: Any, x: Bounded) -> Any:
+    def _reduced_radius(self, node: Node, value: Any, x: Bounded, reducer: str) -> Any:
         def fold(terms: Any) -> Any:
             return self._value(node, [np.broadcast_to(terms, x.value.shape)])
 
-        rule = REDUCERS[node.op].radius
+        rule = REDUCERS[reducer].radius
         if _is_exact([x]) and (rule is None or node.kind != "float"):
             return np.float64(0)
         radius = self._monotonic_radius(node, value, [x]) if rule is None else rule(np, fold, *x)
+        if node.op == "sum_to":
+            return radius
         unknown = np.broadcast_to(np.isinf(x.radius), x.value.shape).any(-1 if value.ndim else None)
         return np.where(unknown.reshape(value.shape), np.inf, radius)
 

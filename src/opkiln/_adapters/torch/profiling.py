@@ -10,7 +10,8 @@ is_profiling: Callable[[], bool] = partial(getattr, torch.autograd.profiler, "_i
 
 
 def row_of(op: str) -> str:
-    return f"opkiln::{op}"
+    """What a C string cannot carry is spelt out."""
+    return f"opkiln::{op}".encode(errors="backslashreplace").decode().replace("\0", "\\x00")
 
 
 def in_row(op: str, work: Callable[..., Any], *arguments: Any) -> Any:
