@@ -201,7 +201,9 @@ def required(x: kl.Tensor, w: kl.Tensor, case: Literal["alone", "row", "total", 
     if case == "width":
         return w * kl.width(kl.require(x, x > 0, "not positive"))
     kl.require(x, x > 0, "not positive")
-    return {"alone": x * 2, "row": kl.sum(x), "total": kl.sum(x, axis=None), "integer": kl.cast(x, kl.int8)}.get(case, w)
+    return {"alone": x * 2, "row": kl.sum(x), "total": kl.sum(x, axis=None), "integer": kl.cast(x, kl.int8)}.get(
+        case, w
+    )
 
 
 @pytest.mark.parametrize("case", ["alone", "row", "total", "integer", "weight", "part", "width"])
@@ -298,7 +300,15 @@ def test_a_value_for_each_row_keeps_its_shape(dtype):
     def reference(x, w, scale):
         total = x.sum(-1)
         kept = (total + x.amax(-1))[..., None]
-        return -total, total * w, torch.where(w > 0, total.exp(), 1) ** 2, total * scale, w * 2, kept, total[..., None] * x
+        return (
+            -total,
+            total * w,
+            torch.where(w > 0, total.exp(), 1) ** 2,
+            total * scale,
+            w * 2,
+            kept,
+            total[..., None] * x,
+        )
 
     tensors = torch.randn(2, 3, 5, dtype=dtype), torch.randn(2, 3, dtype=dtype), torch.randn((), dtype=dtype)
     for number in range(7):

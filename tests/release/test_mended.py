@@ -64,7 +64,9 @@ def stored(tmp_path_factory):
     released("-c", USE, folder=folder).finish()
     names = ["layer_norm", "cross_entropy", "own_ops:held", "own_ops:unchanged"]
     target = opkiln.get_builder("softmax", "cpu").target
-    released("-m", "opkiln", "wheel", *names, "--name", "own", "--target", target, "--out", "dist", folder=folder).finish()
+    released(
+        "-m", "opkiln", "wheel", *names, "--name", "own", "--target", target, "--out", "dist", folder=folder
+    ).finish()
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--target"]
     subprocess.run([*install, folder / "site", *folder.glob("dist/*.whl")], check=True)
     return folder
@@ -79,7 +81,9 @@ def test_an_older_kernel_serves_only_where_no_newer_one_can_be_built(stored, tmp
     if source == "cache":
         shutil.copytree(stored / "cache", folder / "cache")
     if compiler == "failing":
-        (folder / "cc").write_text('#!/bin/sh\ncase "$*" in *kernels*) echo "error: no" >&2; exit 1;; esac\nexec gcc "$@"\n')
+        (folder / "cc").write_text(
+            '#!/bin/sh\ncase "$*" in *kernels*) echo "error: no" >&2; exit 1;; esac\nexec gcc "$@"\n'
+        )
         (folder / "cc").chmod(0o755)
         settings["CC"] = str(folder / "cc")
     if compiler == "missing":

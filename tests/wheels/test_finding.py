@@ -24,7 +24,6 @@ from opkiln import _registry
 from opkiln import lang as kl
 from opkiln._build import cache, prebuilt, templates
 from opkiln._build.obtain import look_up
-from opkiln._build.obtain import look_up
 from opkiln._sum_of_squares import sum_of_squares
 from opkiln._wheel import kernels
 from opkiln._wheel.archive import Archive

@@ -38,7 +38,9 @@ def hand_written(
 class InlinedCall:
     """Marks the results of an op with a hand-written gradient. That is traced later, and only if it is needed."""
 
-    def __init__(self, gradient: Callable[..., Any], signature: Signature, values: Sequence[Any], returned: Any) -> None:
+    def __init__(
+        self, gradient: Callable[..., Any], signature: Signature, values: Sequence[Any], returned: Any
+    ) -> None:
         graph = current_graph()
         self._gradient, self._signature, self._returns_tuple = gradient, signature, isinstance(returned, tuple | list)
         self._arguments = dict(zip(signature.names, values, strict=True))

@@ -46,6 +46,10 @@ def value_of(choice: Any) -> Any:
     return choice.value if isinstance(choice, _Twin) else choice
 
 
+def _comparable(choice: Any) -> Any:
+    return int(choice) if isinstance(choice, bool) else choice  # a symbolic int cannot be compared with a bool
+
+
 def _type_name(value: Any) -> str:
     return "bool" if isinstance(value, bool) else "float" if isinstance(value, float) else "other"
 
@@ -77,7 +81,7 @@ class Parameter(NamedTuple):
         if not isinstance(value, (str, int, float)) and value is not None:
             value = value.item() if getattr(value, "ndim", None) == 0 else value
         is_array = not isinstance(value, (str, int, float)) and getattr(value, "ndim", 0)
-        equal = [] if is_array else [each for each in self.choices if value_of(each) == value]
+        equal = [] if is_array else [each for each in self.choices if _comparable(value_of(each)) == value]
         if not equal:
             raise ArgumentError(f"{self.name!r} is {given!r}, but must be one of {', '.join(map(repr, self.choices))}.")
         same = [each for each in equal if _type_name(value_of(each)) == _type_name(value)]

@@ -19,7 +19,9 @@ class SupersededCall(Call):
     def forward(self, tensors: Sequence[Any], scalars: Sequence[Any], save: bool) -> list[Any]:
         outputs, arguments = self.inner.forward(tensors, scalars, save), self.arguments
         surplus = arguments.buffers[len(tensors) + len(outputs) :] if save else []
-        return outputs + [arguments.adapter.plain_ops(arguments.device).fresh(outputs[-1], each.dtype) for each in surplus]
+        return outputs + [
+            arguments.adapter.plain_ops(arguments.device).fresh(outputs[-1], each.dtype) for each in surplus
+        ]
 
     def reads(self, wanted: Sequence[int]) -> frozenset[int]:
         return super().reads(wanted) | self.inner.reads(wanted)
