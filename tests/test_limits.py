@@ -88,7 +88,7 @@ def test_the_most_arguments_and_results_work_as_a_torch_operator():
     with FlopCounterMode(display=False):  # a dispatch mode sees operators
         results = op(x, *others)
         gradients = torch.autograd.grad(sum(each.sum() for each in results), others)
-    assert torch.equal(results[-1][:, 0], others[-1] * 58)
+    assert torch.equal(results[-1], others[-1] * 58)
     assert [each.tolist() for each in gradients] == [[n] * 3 for n in range(59)]
 
 

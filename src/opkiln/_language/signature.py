@@ -80,7 +80,7 @@ class Parameter(NamedTuple):
         value = value_of(given)
         if not isinstance(value, (str, int, float)) and value is not None:
             value = value.item() if getattr(value, "ndim", None) == 0 else value
-        is_array = not isinstance(value, (str, int, float)) and getattr(value, "ndim", 0)
+        is_array = not isinstance(value, (str, int, float)) and bool(getattr(value, "ndim", None))
         equal = [] if is_array else [each for each in self.choices if _comparable(value_of(each)) == value]
         if not equal:
             raise ArgumentError(f"{self.name!r} is {given!r}, but must be one of {', '.join(map(repr, self.choices))}.")
