@@ -197,7 +197,7 @@ def test_an_inlined_op_writes_only_what_it_declares(dtype):
 @opkiln.op
 def required(x: kl.Tensor, w: kl.Tensor, case: Literal["alone", "row", "total", "integer", "weight", "part", "width"]):
     if case == "part":
-        return kl.split(kl.require(x, x > 0, "not positive"), 2)[0]
+        return kl.split(clipped(kl.require(x, x > 0, "not positive")), 2)[0]
     if case == "width":
         return w * kl.width(kl.require(x, x > 0, "not positive"))
     kl.require(x, x > 0, "not positive")

@@ -89,7 +89,7 @@ class Parts:
             return (graph.add("call", *arguments, attribute=node.attribute, kind="float"),)
         if node.op == "inlined":
             values, [call] = self.of(node.inputs[0], count), self._parts[node.inputs[1]]
-            if node not in self._flowing:
+            if node.inputs[1] not in self._flowing:
                 return values
             return tuple(
                 graph.add("inlined", value, call, attribute=(node.attribute, part), shape=node.shape)

@@ -413,7 +413,7 @@ def _among_powers(op: str, chosen_by: Sequence[Node], data: Sequence[Value]) -> 
     value = graph.apply(op, *chosen_by, *values)
     is_integer, is_right = (graph.apply(op, *chosen_by, *each) if chosen_by else _all(*each) for each in conditions)
     if PRIMITIVES[op].compares:
-        return Tensor(graph.apply("where", is_right, value, rough))
+        return Tensor(graph.apply("where", is_integer, value, rough))
     exact = _Exact(value, is_integer, _all(is_right, _is_in_range(rough)))
     return _Power(graph.apply("where", exact.is_right, graph.convert(value, "float"), rough), lambda: exact)
 
