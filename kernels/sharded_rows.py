@@ -19,7 +19,7 @@ def whole(x: Any) -> Any:
 
 
 def beside_rows(target: Any, x: Any) -> Any:
-    """The labels, each on the ranks that have its row of `x`. A plain tensor holds all, as for torch's loss_parallel."""
+    """The labels, each on the ranks that have its row of `x`. A plain tensor holds all, as in loss_parallel."""
     if not isinstance(target, DTensor):
         target = DTensor.from_local(target, x.device_mesh, [Replicate()] * x.device_mesh.ndim, run_check=False)
     return target.redistribute(x.device_mesh, _rows_of(x))

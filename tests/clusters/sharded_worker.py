@@ -83,7 +83,7 @@ warnings.simplefilter("ignore", opkiln.FallbackWarning)
 for options, placement in itertools.product(LOSSES, (COLUMNS, Partial())):
     losses = partial(ops.cross_entropy, **options), partial(cross_entropy, **options)
     compare(*losses, (x, placement), (target, WHOLE))
-with pytest.raises(opkiln.DataError, match="^cross_entropy: "):
+with pytest.raises(opkiln.DataError, match=r"^cross_entropy: "):
     ops.cross_entropy(spread(x, COLUMNS), target + 1)
 
 

@@ -120,6 +120,16 @@ def test_the_linear_loss_keeps_no_logits():
     assert {each.shape for each in jax.tree.leaves(pull) if 50 in each.shape} == {(50, 6)}
 
 
+def test_the_linear_loss_sums_a_16_bit_weights_gradient_in_float32():
+    hidden, weight, target = normal(64, 6).astype("bfloat16"), normal(5, 6).astype("bfloat16"), jnp.zeros(64, "int32")
+    exact = jax.grad(lambda weight: -jax.nn.log_softmax(hidden @ weight.T)[:, 0].mean())(weight.astype("float32"))
+    whole, chunked = (
+        jnp.linalg.norm(jax.grad(ops.linear_cross_entropy, 1)(hidden, weight, target, chunk_size=size) - exact)
+        for size in (64, 2)
+    )
+    assert chunked < 1.5 * whole
+
+
 def test_a_donated_buffer_is_not_overwritten_while_it_is_read():
     x, weight = normal(4, 3, 10), normal(10)
     expected = jax.block_until_ready(jax.jit(gradients(ops.rms_norm))(x, weight))

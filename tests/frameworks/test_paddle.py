@@ -257,6 +257,16 @@ def test_second_derivatives():
             paddle.grad(result, x, create_graph=True)
 
 
+def test_linear_cross_entropy_sums_a_16_bit_weights_gradient_in_float32():
+    hidden, weight, target = normal(64, 6, dtype="bfloat16"), normal(5, 6, dtype="bfloat16"), tensor([0] * 64)
+    wide = widened(weight)
+    [exact] = paddle.grad(cross_entropy(widened(hidden) @ wide.T, target), wide)
+    whole, chunked = (
+        paddle.grad(ops.linear_cross_entropy(hidden, weight, target, chunk_size=size), weight)[0] for size in (64, 1)
+    )
+    assert np.linalg.norm(values(chunked) - values(exact)) < 1.5 * np.linalg.norm(values(whole) - values(exact))
+
+
 def test_linear_cross_entropy_under_paddle_grad():
     hidden, weight, bias, target = normal(6, 9), normal(5, 9), normal(5), tensor([0, 1, 2, 3, 4, 0])
     found = paddle.grad(

@@ -56,6 +56,7 @@ def _overrides_functions(value: Any) -> bool:
         and isinstance(value, _Tensor)
         and type(value).__torch_function__ is not torch._C._disabled_torch_function_impl
         and torch._C._is_torch_function_enabled()
+        and not torch.nn.parameter.is_lazy(value)  # which `describe` refuses
     )
 
 
