@@ -20,6 +20,7 @@ from .tensors import chunks_of, is_autocast, is_sharded
 _NAME = "linear_cross_entropy"
 _NO_GRADIENTS = (False, False, False)
 _transforms_active = torch._C._are_functorch_transforms_active
+_allows_hooks = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class _Settings:
         creates_graph = torch.is_grad_enabled()
         logits = logits if creates_graph and logits.requires_grad else logits.detach().requires_grad_()
         # Activation checkpointing must not see this short-lived graph, or it would run the model again for each chunk.
-        is_hidden = not creates_graph and torch._C._autograd._saved_tensors_hooks_is_enabled()
+        is_hidden = not creates_graph and _allows_hooks()
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach) if is_hidden else nullcontext():
             with torch.enable_grad():
                 losses = self.losses(logits, target)
@@ -182,7 +183,7 @@ def _recorded(
     # computing the logits again. Not in float16, where only the loss scale keeps them from underflowing.
     is_early = total and torch.is_grad_enabled() and weight.dtype != torch.float16 and not transforms
     early = tuple(is_early and each is not None and each.requires_grad for each in (hidden, weight, bias))
-    loss: Tensor = _ChunkedLoss.apply(hidden, weight, bias, target, _Call(settings, total, early))[0]
+    loss: Tensor = _ChunkedLoss.apply(hidden, weight, bias, target, _Call(settings, total, early))[0]  # type: ignore[no-untyped-call]
     return loss
 
 
@@ -254,7 +255,7 @@ def chunked_loss(
     def losses(hidden: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, total: bool) -> Any:
         labels = target.flatten()
         tensors = hidden.reshape(labels.shape[0], hidden.shape[-1]), weight, bias, labels
-        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        if not (torch.compiler.is_compiling() or torch._C._is_tracing()):
             loss = _recorded(*tensors, total, _Settings(*options, chunk_size))
         elif _transforms_active():  # which can use no operator whose gradient is in Python
             loss = torch.compiler.disable(_recorded)(*tensors, total, _Settings(*options, chunk_size))

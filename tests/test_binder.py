@@ -119,8 +119,12 @@ def test_it_takes_just_the_tensors_whose_memory_holds_their_values():
 
     with torch.inference_mode():
         inferred = x.clone()
-    for alike in (x.t(), torch.randn(5, 4)[1:], torch.nn.Parameter(x, False), inferred, x.as_subclass(Subclass)):
+    for alike in (x.t(), torch.randn(5, 4)[1:], torch.nn.Parameter(x, False), inferred):
         assert taken(alike) == {True}
+    subclassed = x.as_subclass(Subclass)
+    assert taken(subclassed) == {False}  # until its __torch_function__ has the call
+    with torch._C.DisableTorchFunctionSubclass():
+        assert taken(subclassed) == {True}
     with torch.no_grad():
         assert taken(torch.nn.Parameter(x)) == {True}
     assert {name: taken(change(x)) for name, change in DECLINED.items()} == {name: {False} for name in DECLINED}

@@ -75,7 +75,7 @@ class HandWrittenGradient(torch.autograd.Function):
         with forward_ad._set_fwd_grad_enabled(True):
             kept = [*map(_primal, ctx.saved_tensors)]
 
-            def pull(cotangents: dict[int, Any]) -> list[Any]:
+            def pull(cotangents: dict[int, Any]) -> Any:
                 return ctx.call.gradients(kept, [*map(cotangents.get, range(len(ctx.results)))], wanted)
 
             device = ctx.call.tape.passes.arguments.device
@@ -85,4 +85,4 @@ class HandWrittenGradient(torch.autograd.Function):
 
 
 def record(taped: Taped, *tensors: Any) -> Any:
-    return HandWrittenGradient.apply(_Call(taped), *tensors)
+    return HandWrittenGradient.apply(_Call(taped), *tensors)  # type: ignore[no-untyped-call]
