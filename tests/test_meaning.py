@@ -293,7 +293,7 @@ def row_sum(x: kl.Tensor):
 def test_a_value_for_each_row_keeps_its_shape(dtype):
     @opkiln.op
     def rows(x: kl.Tensor, w: kl.PerRow, scale: kl.Tensor):
-        total = row_sum(x)
+        total = kl.require(row_sum(x), kl.amax(x) < 100, "too large")
         kept = total + kl.amax(x)
         return -total, total * w, kl.where(w > 0, kl.exp(total), 1) ** 2, total * scale, w * 2, kept, total * x
 

@@ -125,13 +125,13 @@ static bool find_entry(batch *b, reading *r) {
 
 static bool is_empty(const reading *r) { return !okl_elements(&r->domain, r->domain.all); }
 
-/* Notes what the item reads and writes. `tracked` has a bit for each input whose writes autograd must hear of. */
+/* Notes what the item reads and writes, list by list. `tracked` has a bit for each input whose writes autograd must hear of. */
 static bool note_accesses(batch *b, const reading *r, const okl_descriptor *call, uint64_t tracked, okl_access *accesses) {
     okl_tensor *copies = room_for(b, r->input_count * sizeof *copies);
     for (int32_t n = 0; copies && n < r->input_count; n++) {
         copies[n] = r->inputs[n];
-        accesses[n] = (okl_access){.tensor = &copies[n], .is_written = call->buffers[n].written};
-        if (accesses[n].is_written && tracked >> n & 1 && PyList_Append(b->written, r->objects[n])) return false;
+        accesses[n * b->count] = (okl_access){.tensor = &copies[n], .is_written = call->buffers[n].written};
+        if (call->buffers[n].written && tracked >> n & 1 && PyList_Append(b->written, r->objects[n])) return false;
     }
     return copies;
 }
@@ -153,7 +153,7 @@ static bool add_items(batch *b, reading *r, uint64_t tracked) {
         if (number && !(read_item(b, r, number, true) && find_entry(b, r))) return false;
         PyObject *kernel = field(r->entry, ENTRY_KERNEL);
         if (kernel == Py_None) return false;
-        if (accesses && !note_accesses(b, r, call, tracked, accesses + number * call->input_count)) return false;
+        if (accesses && !note_accesses(b, r, call, tracked, accesses + number)) return false;
         if (b->has_lists && !call->result_count && is_empty(r)) continue; /* as a rank's shard of a parameter may be */
         memcpy(tensors, r->inputs, r->input_count * sizeof *tensors);
         if (!add_item(b, kernel, &r->domain, tensors, r->input_count, results, call->result_count, r->scalars, r->scalar_count)) return false;

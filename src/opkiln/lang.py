@@ -139,10 +139,10 @@ def require(x: Value, condition: Value, message: str) -> Tensor:
     graph = _values.current_graph()
     checked = graph.add("require", node, _condition(condition, "require"), attribute=text)
     graph.requirements.append(checked)
-    if _values.kind_of(x) == "float":
-        return _values.selected(checked, x, by=[condition])
-    result = _values.selected(graph.like(_values.node_of(x), checked), x, by=[condition])
-    result._among_floats = checked
+    is_float = _values.kind_of(x) == "float"
+    passed = checked if is_float else graph.like(_values.node_of(x), checked)
+    result = _values.selected(passed, x, by=[condition] if checked.level > node.level else [])
+    result._among_floats = None if is_float else checked
     return result
 
 

@@ -79,12 +79,18 @@ static bool may_overlap(const okl_tensor *first, const okl_tensor *second) {
     return may_reach(merged.terms, merged.count, apart + second_high - low, slack, &work);
 }
 
-/* A merge sort by `start`, into either array. qsort took a fifth of the time that checking an optimizer's step does. */
+static int64_t end_of_run(const okl_access *accesses, int64_t first, int64_t count) {
+    int64_t end = first < count ? first + 1 : count;
+    while (end < count && accesses[end - 1].start <= accesses[end].start) end++;
+    return end;
+}
+
+/* By `start`, into either array. It merges the runs that are there, as a list's tensors mostly lie in order. */
 static okl_access *sorted(okl_access *from, okl_access *to, int64_t count) {
-    for (int64_t run = 1; run < count; run *= 2) {
-        for (int64_t first = 0; first < count; first += 2 * run) {
-            const int64_t middle = first + run < count ? first + run : count, end = middle + run < count ? middle + run : count;
-            int64_t left = first, right = middle, next = first;
+    while (end_of_run(from, 0, count) < count) {
+        for (int64_t next = 0; next < count;) {
+            const int64_t middle = end_of_run(from, next, count), end = end_of_run(from, middle, count);
+            int64_t left = next, right = middle;
             while (left < middle && right < end) {
                 const bool takes_right = from[right].start < from[left].start;
                 to[next++] = from[takes_right ? right : left];
