@@ -6,6 +6,7 @@ Importing this package starts no process, writes no file and imports no framewor
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from opkiln import lang as lang
 from opkiln._errors import (
     ArgumentError,
     BuildError,
