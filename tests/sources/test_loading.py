@@ -14,7 +14,6 @@ FUNCTIONS = """
     #include <stddef.h>
     #include <stdint.h>
     #define API __attribute__((visibility("default")))
-    typedef float real;
     struct pair { int a, b; };
 
     /* void axpy(int wrong) { } */
@@ -24,7 +23,7 @@ FUNCTIONS = """
     double total(const double *x, unsigned long n) { double sum = 0; while (n--) sum += x[n]; return sum; }
     int64_t next(int64_t x, int8_t step) { return x + step; }
     const char *rest(const char *text) { return text ? text + 1 : "none"; }
-    real halved(real x) { return x / 2; }
+    long double halved(long double x) { return x / 2; }
     int sum(struct pair *both) { return both->a + both->b; }
     int first_bytes(const unsigned *u, const size_t *z, const uint16_t *h, const void *v) { return *u + *z + *h; }
     static int hidden(void) { return 1; }
@@ -95,7 +94,7 @@ def test_autograd_hears_of_a_write_and_not_of_a_read(library):
 def test_a_prototype_that_cannot_be_read_is_never_guessed(library):
     with pytest.raises(opkiln.ArgumentError, match="Set its argtypes and restype"):
         library.halved(3.0)
-    library.halved.argtypes, library.halved.restype = [ctypes.c_float], ctypes.c_float
+    library.halved.argtypes, library.halved.restype = [ctypes.c_longdouble], ctypes.c_longdouble
     assert library.halved(3.0) == 1.5
     with pytest.raises(AttributeError, match="must not be static"):
         library.hidden()

@@ -9,7 +9,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from opkiln._build.compilers import C
-from opkiln._sources import depfiles, flags, hosts, prototypes, scan
+from opkiln._sources import debug_info, depfiles, flags, hosts, prototypes, scan
 
 # An example is a batch, and one run of the compiler. Shrinking one would take minutes.
 IN_BATCHES = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 4)), phases=[Phase.generate])
@@ -140,21 +140,24 @@ def test_a_prototype_is_the_compilers_or_is_not_read(tmp_path_factory, drawn):
     text = "\n".join(definition.replace("NAME", f"f{number}") for number, (definition, _) in enumerate(drawn))
     main = "".join(f"tell(f{number});" for number in range(len(drawn)))
     (folder / "a.cpp").write_text(f"{DESCRIBING}{text}\nint main() {{ {main} }}")
-    subprocess.run(["g++", "-std=c++17", "-w", "a.cpp"], cwd=folder, check=True)
+    subprocess.run(["g++", "-std=c++17", "-g", "-w", "a.cpp"], cwd=folder, check=True)
     lines = subprocess.check_output([folder / "a.out"], text=True).splitlines()
+    recorded = debug_info.read(folder / "a.out")
     for number, ((definition, is_plain), line) in enumerate(zip(drawn, lines, strict=True)):
-        if (found := prototypes.find(f"f{number}", [DESCRIBING + text])) is None:
-            assert not is_plain, definition
-            continue
-        result, *expected = line.split()
-        assert described(found.result) == result, definition
-        for parameter, truth in zip(found.parameters, expected, strict=True):
-            held, star, constant = truth.partition("*")
-            if not star:
-                assert described(parameter.ctype) == held, definition
+        stored = recorded[f"f{number}"]
+        for found in (prototypes.find(f"f{number}", [DESCRIBING + text]), stored and prototypes.from_stored(stored)):
+            if found is None:
+                assert not is_plain, definition
                 continue
-            assert (parameter.ctype, parameter.is_written) == (ctypes.c_void_p, not constant), definition
-            assert parameter.dtype == held.replace("bool8", "bool") or not (parameter.dtype or is_plain), definition
+            result, *expected = line.split()
+            assert described(found.result) == result, definition
+            for parameter, truth in zip(found.parameters, expected, strict=True):
+                held, star, constant = truth.partition("*")
+                if not star:
+                    assert described(parameter.ctype) == held, definition
+                    continue
+                assert (parameter.ctype, parameter.is_written) == (ctypes.c_void_p, not constant), definition
+                assert parameter.dtype == held.replace("bool8", "bool") or not (parameter.dtype or is_plain), definition
 
 
 @pytest.mark.parametrize(

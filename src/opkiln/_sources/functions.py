@@ -3,7 +3,7 @@
 import ctypes
 import numbers
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from opkiln._errors import ArgumentError
 from opkiln._graph.shapes import is_dense
 from opkiln._runtime.adapter import Adapter, adapter_for, type_name
 from opkiln._sources import prototypes
-from opkiln._sources.prototypes import Parameter
+from opkiln._sources.prototypes import Parameter, Prototype
 
 _REALS = (ctypes.c_float, ctypes.c_double)
 # C has no types for these, so its code handles their bits as integers.
@@ -19,12 +19,12 @@ _HELD_AS = {"uint8": ("bool", "float8", "float4"), "uint16": ("float16", "bfloat
 
 
 class Function:
-    """Set `argtypes` and `restype`, as in ctypes, where the prototype cannot be read from the source."""
+    """Set `argtypes` and `restype`, as in ctypes, where the prototype is not known."""
 
-    def __init__(self, name: str, address: Any, texts: Sequence[str], device_type: str) -> None:
+    def __init__(self, name: str, address: Any, prototype: Prototype | None, device_type: str) -> None:
         self.__name__, self._call, self._device_type = name, address, device_type
         self._parameters: list[Parameter] | None
-        self._call.restype, self._parameters = prototypes.find(name, texts) or (None, None)
+        self._call.restype, self._parameters = prototype or (None, None)
 
     def __repr__(self) -> str:
         return f"<C function {self.__name__}>"
@@ -48,7 +48,8 @@ class Function:
     def __call__(self, *values: Any) -> Any:
         if self._parameters is None:
             raise ArgumentError(
-                f"{self.__name__}'s prototype cannot be read from the sources, as with a macro, a typedef or a struct. "
+                f"{self.__name__}'s prototype cannot be read from the sources. It takes a struct, `...` or an unusual "
+                "type, or no compiler has described it and a macro, typedef or #if leaves it in doubt. "
                 "Set its argtypes and restype, as in ctypes."
             )
         if len(values) != len(self._parameters):
@@ -122,9 +123,11 @@ def _item_size(dtype: str, name: str) -> int:
 class Functions:
     """What `load_sources` returns. Its attributes are the library's extern "C" functions."""
 
-    def __init__(self, name: str, file: Path, handle: ctypes.CDLL, texts: Sequence[str], device_type: str) -> None:
+    def __init__(
+        self, name: str, file: Path, handle: ctypes.CDLL, find: Callable[[str], Prototype | None], device_type: str
+    ) -> None:
         self.__name__, self.__file__ = name, str(file)
-        self.__handle, self.__texts, self.__device_type = handle, texts, device_type
+        self.__handle, self.__find, self.__device_type = handle, find, device_type
 
     def __repr__(self) -> str:
         return f"<opkiln library {self.__name__} from {self.__file__}>"
@@ -133,10 +136,10 @@ class Functions:
         if name.startswith(("__", "_Functions__")):
             raise AttributeError(name)
         try:
-            function = Function(name, self.__handle[name], self.__texts, self.__device_type)
+            address = self.__handle[name]
         except AttributeError:
             raise AttributeError(
                 f'{self.__name__} exports no function {name!r}. It must not be static, and in C++ it needs extern "C".'
             ) from None
-        setattr(self, name, function)
+        setattr(self, name, function := Function(name, address, self.__find(name), self.__device_type))
         return function

@@ -8,20 +8,26 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from importlib.machinery import ExtensionFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
+from itertools import chain
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from opkiln import _settings
 from opkiln._build import cache, snapshots
 from opkiln._build.cache import Entry
+from opkiln._build.plan import key_of
 from opkiln._errors import BuildError
-from opkiln._sources import scan
+from opkiln._sources import flags, prototypes, scan
 from opkiln._sources.functions import Functions
-from opkiln._sources.project import Project
+from opkiln._sources.project import Project, Source
+from opkiln._sources.prototypes import Prototype
+from opkiln._sources.units import own_folders
 
 _NAMESPACE = re.compile(r"^(?![ \t]*#).*?\bTORCH_LIBRARY(?:_EXPAND)?\s*\(\s*(\w+)", re.MULTILINE)
 _MISSING = re.compile(r"(.*): cannot open shared object file: No such")
 _OLD_RUNTIME = re.compile(r"(/[^:]*libstdc\+\+[^:]*): version [`'](([A-Z]+)_[\d.]+)' not found")
+_MACRO_FLAG = re.compile(r"(?:^|[ ,=])(?:-D|--define-macro)[ =]?(\w+)(?:\([^)]*\))?=?(.*?)(?=[ ,]-|$)")
 
 _Folders = Callable[[], Iterable[Path]]
 
@@ -32,9 +38,9 @@ _namespaces: set[str] = set()
 
 def loaded(project: Project, entry: Entry, device_type: str, folders: _Folders) -> Any:
     """`folders` may hold libraries that it needs. Raises snapshots.Changed, or the system loader's OSError."""
-    texts = [each.text for each in project.sources]
     # Other prototypes can compile to the same bytes.
-    key = project.name, entry.manifest["library_digest"], *(texts if project.kind == "plain" else ())
+    meaning = key_of(entry.manifest["op_key"], entry.manifest["exports"].get("prototypes"))
+    key = project.name, entry.manifest["library_digest"], meaning if project.kind == "plain" else ""
     with _lock:
         if key in _loaded:
             return _loaded[key]
@@ -44,7 +50,38 @@ def loaded(project: Project, entry: Entry, device_type: str, folders: _Folders) 
             handle = _extension(project, entry, folders)
         if project.kind == "module":
             return _loaded.setdefault(key, _module(project.name, entry.library))
-        return _loaded.setdefault(key, Functions(project.name, entry.library, handle, texts, device_type))
+        find = _prototype_finder(project, entry)
+        return _loaded.setdefault(key, Functions(project.name, entry.library, handle, find, device_type))
+
+
+def _prototype_finder(project: Project, entry: Entry) -> Callable[[str], Prototype | None]:
+    described = entry.manifest["exports"].get("prototypes")
+    if described is None and project.kind == "plain":
+        _settings.announce(
+            f"an earlier opkiln built {project.name}, so its functions' types are read from the sources' text. "
+            f"Build {'its wheel' if entry.wheel else 'it'} again to take them from the compiler."
+        )
+
+    def find(name: str) -> Prototype | None:
+        if described and name in described:
+            return prototypes.from_stored(described[name]) if described[name] else None
+        may_be_elsewhere = bool(described or flags.linked_files(project.link_flags))
+        texts = [each.text for each in project.sources]
+        return prototypes.find(name, texts, _around_the_sources(project), may_be_elsewhere)
+
+    return find
+
+
+def _around_the_sources(project: Project) -> list[str]:
+    """The user's headers, and directives that do what the flags do."""
+    chosen = project.host_flags + project.device_flags
+    words = " ".join([*flags.spelt(chosen), *(_settings.setting(name) or "" for name in ("CC", "CXX"))])
+    lines = [f"#define {name} {body}" for name, body in _MACRO_FLAG.findall(words)]
+    lines += [f'#include "{each.path}"' for each in chosen if each.path and each.path != each.folder]
+    given = [Source("flags", "\n".join(lines), Path("/")), *project.headers]
+    searched = own_folders(project.sources, chosen)
+    included = (scan.own_headers(each.text, each.folder, searched) for each in given + project.sources)
+    return [*(each.text for each in given), *dict(chain.from_iterable(included)).values()]
 
 
 def _with_its_needs(open_it: Callable[[], ctypes.CDLL], folders: _Folders, supplied: set[str]) -> ctypes.CDLL:

@@ -1,8 +1,8 @@
-"""Reads a C function's parameters and result from its definition. What is not plain is never guessed."""
+"""A C function's parameters and result: as its compiler gave them, or else from a definition that leaves no doubt."""
 
 import ctypes
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opkiln._sources import scan
@@ -28,8 +28,19 @@ _VALUES: dict[str, Any] = {
     **dict.fromkeys(_ADDRESSES, ctypes.c_void_p),
 }
 NUMBERS = frozenset(_VALUES.values()) - {ctypes.c_void_p}
+POINTER, TEXT = "pointer", "text"
+STORED_TYPES: dict[str, Any] = {
+    **{name.removesuffix("_t"): each for name, each in _INTEGERS.items() if re.fullmatch(r"u?int\d+_t", name)},
+    "float32": ctypes.c_float,
+    "float64": ctypes.c_double,
+    "bool": ctypes.c_bool,
+    POINTER: ctypes.c_void_p,
+    TEXT: ctypes.c_char_p,
+}
+# In a manifest: the result's type or None, and a list of each parameter's name, type, dtype and `is_written`.
+Stored = list[Any]
 # The dtype that a pointer to each of these is for. Any other pointer takes any dtype.
-_DTYPES = {
+DTYPES = {
     **{name: f"{'u' * (each(-1).value > 0)}int{8 * ctypes.sizeof(each)}" for name, each in _INTEGERS.items()},
     "float": "float32",
     "double": "float64",
@@ -46,6 +57,11 @@ _NOISE = re.compile(
 _DECLARATION = re.compile(r"([\w:\s]+)((?:[*&](?:\s*const\b)?\s*)*)(\w*)\s*((?:\[[^][]*\]\s*)*)(?:=[^;?]*)?")
 _DIRECTIVE = re.compile(r"(\b(?:signed|unsigned|short|long)\s*)?^[ \t]*#.*", re.MULTILINE)
 _EXPORT_MACRO = re.compile(r"^\s*[A-Z][A-Z\d_]*\s+(?=(?!const\b)\w)")
+_DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(?:\([^)]*\))?(.*)", re.MULTILINE)
+_TYPE_NAME = re.compile(r"\btypedef\b(?:[^;{]|\{[^}]*\})*?(\w+)\s*;|\busing\s+(\w+)\s*=")
+_CONDITION = re.compile(r"^[ \t]*#[ \t]*(if|endif)", re.MULTILINE)
+_CHANGES_A_TYPE = re.compile(r"\b_*(vector_size|ext_vector_type|mode|ms_abi|regcall|vectorcall)_*\b")
+_MAY_HIDE_ONE = re.compile(r"##|^[ \t]*#[ \t]*if[ \t(]*(0|false)\b", re.MULTILINE)
 
 
 class Parameter(NamedTuple):
@@ -58,6 +74,19 @@ class Parameter(NamedTuple):
 class Prototype(NamedTuple):
     result: Any
     parameters: list[Parameter]
+
+
+def _label(name: str | None, number: int) -> str:
+    return repr(name) if name else f"argument {number}"
+
+
+def from_stored(stored: Stored) -> Prototype:
+    result, listed = stored
+    parameters = [
+        Parameter(_label(name, number), STORED_TYPES[kind], dtype, is_written)
+        for number, (name, kind, dtype, is_written) in enumerate(listed, 1)
+    ]
+    return Prototype(result and STORED_TYPES[result], parameters)
 
 
 def _usual_spelling(words: Sequence[str]) -> str:
@@ -77,11 +106,11 @@ def _parameter(text: str, number: int) -> Parameter | None:
     words = [word for word in specifiers if word != "const"]
     if not stars and len(words) > 1 and words[-1] not in _NOT_NAMES:
         name = words.pop()
-    label, kind = repr(name) if name else f"argument {number}", _usual_spelling(words)
+    label, kind = _label(name, number), _usual_spelling(words)
     if not stars and not brackets:
         return Parameter(label, _VALUES[kind], None, kind == "GM_ADDR") if kind in _VALUES else None
     holds_pointers = len(stars) + bool(brackets) > 1
-    return Parameter(label, ctypes.c_void_p, None if holds_pointers else _DTYPES.get(kind), "const" not in specifiers)
+    return Parameter(label, ctypes.c_void_p, None if holds_pointers else DTYPES.get(kind), "const" not in specifiers)
 
 
 def _prototype(before: str, listed: str) -> Prototype | None:
@@ -98,14 +127,52 @@ def _prototype(before: str, listed: str) -> Prototype | None:
     return result and Prototype(result.ctype, parameters)
 
 
-def find(name: str, texts: Sequence[str]) -> Prototype | None:
-    """None unless the sources define the function plainly, and in one way."""
+def _is_as_written(text: str, macros: Mapping[str, Sequence[str]], within: frozenset[str] = frozenset()) -> bool:
+    """Whether every macro in it only marks a function, as with an attribute or extern "C"."""
+    if _CHANGES_A_TYPE.search(text):
+        return False
+    for word in set(re.findall(r"\w+", text)) & macros.keys() - within - set(_ADDRESSES):
+        if word in (*_VALUES, *DTYPES, *_KEYWORDS, "const", "void"):
+            return False
+        for body in macros[word]:
+            rest = _NOISE.sub(" ", re.sub(r"__declspec\s*\(\w+\)", " ", body)).split()
+            if not set(rest) <= macros.keys() or not _is_as_written(body, macros, within | {word}):
+                return False
+    return True
+
+
+def find(name: str, texts: Sequence[str], around: Sequence[str] = (), may_be_elsewhere: bool = False) -> Prototype | None:
+    """From the sources' text. None unless they define it plainly, in one way, and no macro or #if can change that.
+
+    `around` are their own headers, and the flags' macros as directives.
+    """
+    codes = [scan.without_literals(text) for text in (*texts, *around)]
+    everything = "\n".join(codes)
+    macros: dict[str, list[str]] = {}
+    for macro, body in _DEFINE.findall(everything):
+        macros.setdefault(macro, []).append(body)
+    for renamed in {old or new for old, new in _TYPE_NAME.findall(everything)} & {*_VALUES, *DTYPES}:
+        macros.setdefault(renamed, [])
     definition = re.compile(rf"\b{re.escape(name)}\s*\(([^()]*)\)\s*(?:noexcept\s*)?\{{")
-    found = []
-    for text in texts:
+    if macros.keys() & set(re.findall(rf"\b(\w+)\s*\((?:[^()]*,)?\s*{re.escape(name)}\s*[,)]", everything)):
+        return None  # that macro may define it
+    marks = macros.keys() - set(_ADDRESSES)
+    found, is_certain, is_in_a_source = [], False, False
+    for number, code in enumerate(codes):
         # A directive ends a declaration, and spoils it if it falls among the parameters or within a type.
-        text = _DIRECTIVE.sub(lambda each: "?" if each[1] else ";", scan.without_literals(text))
+        text = _DIRECTIVE.sub(lambda each: ("?" if each[1] else ";").rjust(len(each[0])), code)
         for each in definition.finditer(text):
             start = max(text.rfind(mark, 0, each.start()) for mark in ";{}") + 1
-            found.append(_prototype(text[start : each.start()], each[1]))
-    return found[0] if found and all(each == found[0] for each in found) else None
+            if not _is_as_written(text[start : each.end()], macros):
+                return None
+            before = [word for word in text[start : each.start()].split() if word not in marks]
+            found.append(_prototype(" ".join(before), each[1]))
+            conditions = _CONDITION.findall(code, 0, start)
+            if number < len(texts):
+                is_in_a_source = True
+                is_certain |= conditions.count("if") == conditions.count("endif")
+    if not is_certain:  # it may have been left out, so nothing else must be able to supply the function
+        mentions = len(re.findall(rf"\b{re.escape(name)}\b", everything))
+        if may_be_elsewhere or mentions > len(found) or _MAY_HIDE_ONE.search(everything):
+            return None
+    return found[0] if is_in_a_source and all(each == found[0] for each in found) else None

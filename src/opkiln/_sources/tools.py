@@ -34,6 +34,9 @@ _LANGUAGE_FLAGS = {"rocm": ("-x", "hip"), "xpu": ("-x", "c++")}
 _OWN_DATA = {("gcc", "c++"): ("-fno-gnu-unique",)}
 _PLAIN_LINK = "-Wl,-Bsymbolic,--as-needed"
 _KNOWN_TO_CCACHE = ("cuda", "rocm")
+_KNOWN_TO_WRITE_DWARF = ("cpu", "cuda", "rocm", "xpu")
+_DEBUGGING = re.compile(r"(^|[=,])(-g([1-3]|gdb\d?|dwarf(-\d)?|line-tables-only)?|--debug)(,|$)")
+_STRIPPING = re.compile(r"(^|,)(-[sS]|--strip-all|--strip-debug)(?=,|$)")
 
 
 class Compiler(NamedTuple):
@@ -62,6 +65,8 @@ class Tools:
         self._project, self._backend = project, backend
         self._device = backend if isinstance(backend, DeviceBackend) else None
         self.torch = None if project.kind == "plain" else torch_build.installed()
+        # With torch's headers, debug information would double a long build.
+        self.describes = not self.torch and backend.name in _KNOWN_TO_WRITE_DWARF
         self._compilers: dict[str, Compiler] = {}
         self.languages = [self._language(source) for source in project.sources]
 
@@ -117,7 +122,7 @@ class Tools:
     def _all_flags(self, language: str) -> list[Flag]:
         named = self.torch and self._project.kind != "program"
         macros = [f"-DTORCH_EXTENSION_NAME={self._project.name}", "-DTORCH_API_INCLUDE_EXTENSION_H"] if named else []
-        return [*(Flag((each,)) for each in macros), *self.users_flags(language)]
+        return [*(Flag((each,)) for each in macros), *self.users_flags(language), *[Flag(("-g",))] * self.describes]
 
     def _for_host(self, language: str) -> Compiler:
         machine, machine_flags = self._backend.host_machine()
@@ -175,7 +180,8 @@ class Tools:
     @property
     def identities(self) -> list[object]:
         return [(each.identity, list(each.defaults)) for each in self.compilers] + [
-            self._device and self._proven.identity
+            self._device and self._proven.identity,
+            *["with prototypes"] * (not self.torch),
         ]
 
     @property
@@ -185,6 +191,8 @@ class Tools:
     @property
     def environment(self) -> dict[str, str]:
         variables = dict(self._proven.toolchain.environment) if self._device else {}
+        # With -g, ccache would take each build's own folder for a change.
+        variables |= {"CCACHE_NOHASHDIR": "1"} if self.describes else {}
         # The launchers' shortcuts past the preprocessor miss a new header earlier on the path.
         return variables | {"CCACHE_NODIRECT": "1", "CCACHE_NODEPEND": "1", "SCCACHE_DIRECT": "false"}
 
@@ -194,7 +202,8 @@ class Tools:
         with contextlib.suppress(CannotBuildError):
             yield from self._toolkit_dirs("lib64", "lib").values()
 
-    def link(self, objects: Sequence[str], output: str) -> list[str]:
+    def link(self, objects: Sequence[str], output: str, described: bool = False) -> list[str]:
+        """A library keeps its debug information only if it is to be `described`, or the user has asked for that."""
         project = self._project
         if self._device:
             toolchain = self._proven.toolchain
@@ -213,8 +222,19 @@ class Tools:
         # An extension's OpenMP is the one that torch has loaded.
         shared = [each for each in project.host_flags if each.option.startswith(_FOR_LINKER_TOO) and not self.torch]
         linker = [word for word in linker if word != "-shared"] + ([] if project.kind == "program" else ["-shared"])
-        users = flags.spelt(flags.with_versioned_names(project.link_flags, list(self.library_folders())))
+        chosen = list(flags.with_versioned_names(project.link_flags, list(self.library_folders())))
+        given = [*linker, *flags.spelt(project.host_flags + project.device_flags + project.link_flags)]
+        if described:
+            chosen = list(filter(None, map(_without_stripping, chosen)))
+        elif self.describes and not any(map(_DEBUGGING.search, given)):
+            chosen.append(Flag(("-Xlinker", "--strip-debug")))
+        users = flags.spelt(chosen)
         return [*linker, *flags.spelt(shared), *objects, "-o", output, *users, *libraries]
+
+
+def _without_stripping(flag: Flag) -> Flag | None:
+    words = tuple(_STRIPPING.sub("", word) for word in flag.words)
+    return None if {"", "-Wl"} & set(words) else flag._replace(words=words)
 
 
 def _processor() -> list[str]:

@@ -21,6 +21,7 @@ _CLOCK_TICK = 0.012  # a file's time may lag the clock by this much
 _COMPILE_ERROR = re.compile(r":\d+: error: ")
 _DAMAGED_HEADER = re.compile(r"\bPCH\b|internal compiler error|frontend command failed|precompiled (file|header)")
 _TORCH_JOB_BYTES = 2 << 30
+_DESCRIBED = "described.so"  # the library with its debug information, which holds paths and is not kept
 # clang would look for the header's text where it was compiled, and that folder is gone.
 _PRECOMPILING = {"clang": ("-Xclang", "-fmodules-embed-all-files", "-fpch-instantiate-templates")}
 _USING_PRECOMPILED = {"clang": ("-Xclang", "-fno-validate-pch")}
@@ -101,6 +102,8 @@ class Attempt:
         for output, source, language in zip(objects, project.sources, tools.languages, strict=True):
             self._add_object(output, source, language)
         library = "program" if project.kind == "program" else "library.so"
+        if tools.describes:
+            self._steps.append(Step(_DESCRIBED, tuple(objects), tuple(tools.link(objects, _DESCRIBED, True))))
         steps = [*self._steps, Step(library, tuple(objects), tuple(tools.link(objects, library)))]
         tool_folder = Path(tools.compilers[0].command[0]).parent
         plan = BuildPlan(self._files, steps, self._exports, tool_folder, tools.environment, collect=self._collect)
@@ -201,6 +204,14 @@ class Attempt:
             self._history.may_be_lean = False
             raise TryAgain(f"{self._project.name} did not compile with only the usual torch headers")
         self._exports["headers"] = record
+        self._exports["prototypes"] = self._prototypes(folder)
+
+    def _prototypes(self, folder: Path) -> dict[str, Any]:
+        if _DESCRIBED not in _finished(folder):
+            return {}
+        from opkiln._sources import debug_info
+
+        return debug_info.read(folder / _DESCRIBED)
 
     def _reported(self, folder: Path, depfile: Path, output: _Output) -> list[str]:
         source = output.source
