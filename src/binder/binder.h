@@ -48,7 +48,7 @@ typedef struct {
     int64_t last_layout_words, elements;
     PyObject *outputs, *written; /* lists */
     Py_ssize_t count, result_count;
-    bool has_lists, returns_tuple;
+    bool has_lists, returns_tuple, has_too_many_axes;
 } batch;
 
 typedef struct {
@@ -90,6 +90,7 @@ PyObject *finish(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *recognise(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 /* launch.c */
+bool has_too_many_axes(const item *one);
 bool launch_items(batch *b);
 void start_launcher(void);
 

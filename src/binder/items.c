@@ -70,6 +70,8 @@ bool add_item(batch *b, PyObject *kernel, const okl_domain *domain, okl_tensor *
     for (int32_t n = 0; n < call->buffer_count; n++)
         added->words[1 + n].address = n < given && !tensors[n].strides && on_cpu ? (char *)zeros : tensors[n].data;
     memcpy(added->words + 1 + call->buffer_count, scalars, scalar_count * sizeof *scalars);
+    const int64_t rank = added->words->layout[1];
+    if (!on_cpu && rank > 1 && has_too_many_axes(added)) return b->has_too_many_axes = true, false;
     if ((!b->last || b->last->kernel != kernel) && !hold(b, Py_NewRef(kernel))) return false;
     b->last = *(b->last ? &b->last->next : &b->first) = added;
     return true;
@@ -127,6 +129,7 @@ PyObject *run(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     batch *b = begin_batch();
     bool is_ready = b && use_reader(b, args[0], args[3] != Py_None);
     for (Py_ssize_t n = 0; is_ready && n < PyTuple_Size(args[1]); n++) is_ready = add_given(b, field(args[1], n), args[2], args[3]);
+    if (b && b->has_too_many_axes) return answer(b, PyBool_FromLong(false));
     return answer(b, is_ready && b->outputs && launch_items(b) ? Py_NewRef(b->outputs) : 0);
 }
 

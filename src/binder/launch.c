@@ -118,6 +118,14 @@ static bool launch(batch *b, PyObject *kernel, int64_t count, const okl_word *wo
                              : launch_on_device(b, kernel, device, &context, count, words);
 }
 
+/* Asks a device's library. It checks an item before it asks for a workspace, and with less than none launches nothing. */
+bool has_too_many_axes(const item *one) {
+    char message[MESSAGE_BYTES];
+    okl_context context = {.size = sizeof context, .threads = 1, .workspace_size = -1, .error = message, .error_size = sizeof message};
+    message[0] = 0;
+    return call_library(one->kernel, true, &context, 1, one->words) == OKL_BAD_CALL && strstr(message, "too many axes");
+}
+
 bool launch_items(batch *b) {
     for (item *first = b->first; first; first = first->next) {
         PyObject *kernel = first->kernel;

@@ -21,10 +21,10 @@ typedef struct {
     int64_t parts, paired, per_row, written, is_gradient, dtype, element_size;
 } okl_buffer;
 
-enum { OKL_WIDTH, OKL_COUNT, OKL_GIVEN };
+enum { OKL_WIDTH, OKL_COUNT, OKL_GIVEN, OKL_KNOWN };
 
 typedef struct {
-    int64_t measure, buffer; /* OKL_GIVEN asks about a buffer, and the others about a shape */
+    int64_t measure, buffer; /* OKL_GIVEN asks about a buffer, OKL_KNOWN has its answer there, and the rest ask about a shape */
     okl_shape shape;
 } okl_extent;
 

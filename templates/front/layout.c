@@ -63,6 +63,7 @@ static void sort_axes(int32_t *axes, int32_t count, const int64_t *guide) {
 }
 
 static int64_t extent_of(const okl_domain *domain, const okl_extent *extent, const okl_tensor *tensors) {
+    if (extent->measure == OKL_KNOWN) return extent->buffer;
     if (extent->measure == OKL_GIVEN) return tensors[extent->buffer].strides != 0;
     const okl_span span = okl_span_of(domain, extent->shape);
     return extent->measure == OKL_WIDTH ? okl_length(domain, span, 0) : okl_elements(domain, span);

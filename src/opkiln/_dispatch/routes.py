@@ -137,7 +137,8 @@ class Router:
         backend, lasts = builder._backend, True
         try:
             library = backend.library(self._definition, arguments.variant)
-            call = KernelCall(arguments, library, backend.launcher(arguments.adapter, arguments.device))
+            launcher = backend.launcher(arguments.adapter, arguments.device)
+            call = KernelCall(arguments, library, launcher, self._allow_fallback)
             if arguments.is_staged:
                 from opkiln._runtime.staging import StagedCall
 

@@ -1,7 +1,7 @@
 """The extension in src/binder. Where one of these returns None, it has written nothing, and Python must look."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from opkiln._runtime.tables import Entry, Kernel, Reader, Table
 
@@ -23,10 +23,11 @@ def run(
     made: tuple[int, ...],
     sizes: _Sizes | None,
     /,
-) -> list[Any] | None:
+) -> list[Any] | Literal[False] | None:
     """Launches each kernel on its tensors and scalars, and returns the buffers at `made` for each item in turn.
 
     A forward pass has been checked already. A backward one is checked here, against its inputs' `sizes`.
+    False says that a device's kernel cannot be told of so many axes. Nothing is launched then either.
     """
 
 def dense_layout(descriptor: bytes, sizes: _Sizes, present: tuple[bool, ...], /) -> tuple[int, ...] | None: ...

@@ -7,11 +7,12 @@ from opkiln._dtypes import SIZES
 from opkiln._graph.buffers import Buffer
 from opkiln._graph.nodes import Shape
 from opkiln._graph.program import Program
+from opkiln._graph.shapes import Shapes
 
 # The numbers of templates/export/opkiln.h. No kernel takes float64, but it is checked for overlap.
 _DTYPES = ("float32", "float16", "bfloat16", "int8", "uint8", "int16", "int32", "int64", "bool", "float64")
 DTYPE_CODES = {name: code for code, name in enumerate(_DTYPES, 1)}
-_MEASURES = ("width", "count", "given")
+_MEASURES = ("width", "count", "given", "known")
 
 
 def _buffer(buffer: Buffer, is_written: bool) -> list[int]:
@@ -20,7 +21,9 @@ def _buffer(buffer: Buffer, is_written: bool) -> list[int]:
     return [*form.shape, form.parts, *map(int, flags), DTYPE_CODES[dtype], SIZES[dtype]]
 
 
-def _extent(measure: str, shape: Shape) -> list[int]:
+def _extent(measure: str, shape: Shape, counted: Shapes | None) -> list[int]:
+    if counted and measure == "count":
+        return [_MEASURES.index("known"), counted.extent(measure, shape, ()), 0, 0]
     subject = [shape.rows.bit_length() - 1, 0, 0] if measure == "given" else [0, *shape]
     return [_MEASURES.index(measure), *subject]
 
@@ -31,9 +34,13 @@ def words(
     extents: Iterable[tuple[str, Shape]] = (),
     has_rows: bool = False,
     has_columns: bool = False,
+    counted: Shapes | None = None,
 ) -> list[list[int]]:
-    """A list for each struct. The last three come from a library, and checking shapes needs none of them."""
-    asked = [_extent(*extent) for extent in extents]
+    """A list for each struct. `extents` and the two flags come from a library, and checking shapes needs none of them.
+
+    With `counted`, elements are counted in those shapes, whatever tensors are passed.
+    """
+    asked = [_extent(*extent, counted) for extent in extents]
     head = [len(program.inputs), len(program.results), len(buffers), len(asked), int(has_rows), int(has_columns)]
     return [head, *(_buffer(buffer, n in program.updates) for n, buffer in enumerate(buffers)), *asked]
 

@@ -1,6 +1,6 @@
 """A variant's generated kernels, on one device. The binder does the work of each call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -17,20 +17,23 @@ from opkiln._runtime.tables import SCALAR_ROLES, Kernel, Launcher, place_of
 
 
 class KernelCall(Call):
-    def __init__(self, arguments: Arguments, library: Library, launcher: Launcher) -> None:
+    def __init__(
+        self, arguments: Arguments, library: Library, launcher: Launcher, allow_fallback: Callable[[str], None]
+    ) -> None:
         super().__init__(arguments)
-        self.library, self.launcher = library, launcher
+        self.library, self.launcher, self.allow_fallback = library, launcher, allow_fallback
         self._reader = arguments.adapter._reader
         self.kernel = self._kernel("forward", arguments.buffers)
         self._outputs = tuple(range(len(self.program.inputs), len(arguments.buffers)))
         self._results = self._outputs[: len(self.program.results)]
         self._gradient_slots: dict[tuple[int, ...], tuple[int, ...]] = {}
 
-    def _kernel(self, direction: Direction, passed: Sequence[Buffer]) -> Kernel:
+    def _kernel(self, direction: Direction, passed: Sequence[Buffer], counted: Shapes | None = None) -> Kernel:
         arguments = self.arguments
         interface = self.library.interface(arguments.definition.describe(arguments.variant), direction)
         extents = [(measure, Shape(rows, columns)) for measure, rows, columns in interface["extents"]]
-        words = descriptors.words(self.program, passed, extents, interface["has_rows"], interface["has_columns"])
+        flags = interface["has_rows"], interface["has_columns"]
+        words = descriptors.words(self.program, passed, extents, *flags, counted)
         made_roles = ("result", "saved") if direction == "forward" else ("gradient",)
         makers = [
             arguments.adapter._maker(buffer.dtype, arguments.device) if buffer.role in made_roles else None
@@ -69,6 +72,9 @@ class KernelCall(Call):
     def forward(self, tensors: Sequence[Any], scalars: Sequence[Any], save: bool) -> list[Any]:
         made = self._outputs if save else self._results
         outputs = _binder.run(self._reader, ((self.kernel, tensors, scalars),), made, None)
+        if outputs is False:
+            refitted = self._refitted("forward", tensors, scalars, made, sizes_of(tensors))
+            return self.plain.forward(tensors, scalars, save) if refitted is None else refitted
         return self._refuse_forward([tensors]) if outputs is None else outputs
 
     def backward(
@@ -76,12 +82,51 @@ class KernelCall(Call):
     ) -> list[Any]:
         made = self._gradient_slots.get(wanted) or self.gradient_slots(wanted)
         gradients = _binder.run(self._reader, ((self.backward_kernel, tensors, scalars),), made, sizes)
+        if gradients is False:
+            refitted = self._refitted("backward", tensors, scalars, made, sizes)
+            return self.plain.backward(tensors, scalars, wanted, sizes) if refitted is None else refitted
         if gradients is not None:
             return gradients
         shapes = Shapes(self.program, sizes, self.arguments.labels)
         if self._has_plain_only(tensors, shapes):
             return self.plain.backward(tensors, scalars, wanted, sizes)
         return self.refuse_size(sizes)
+
+    def _refitted(
+        self,
+        direction: Direction,
+        tensors: Sequence[Any],
+        scalars: Sequence[Any],
+        made: tuple[int, ...],
+        sizes: tuple[Sizes, ...],
+    ) -> list[Any] | None:
+        """Runs on contiguous copies, and if need be on broadcast ones. None if plain ops have to serve instead."""
+        from opkiln._graph import autodiff
+        from opkiln._runtime import refitting
+
+        arguments, program, is_forward = self.arguments, self.program, direction == "forward"
+        passed = arguments.buffers if is_forward else self.backward_buffers
+        own, roots = Shapes(program, sizes, arguments.labels), [*program.roots]
+        if not is_forward:
+            roots += [node for nodes in autodiff.backward(program).gradients.values() for node in nodes]
+        kernel = self._kernel(direction, passed, counted=own)
+        for shapes in [own] if refitting.tells_copies_by_strides(roots) else [own, refitting.widened(arguments, own)]:
+            copies = [
+                None if each is None else refitting.dense(arguments, each, buffer, shapes.tensor_sizes(buffer.form))
+                for each, buffer in zip(tensors, passed, strict=False)
+            ]
+            given = None if is_forward else tuple(shapes.given)
+            if (outputs := _binder.run(self._reader, ((kernel, copies, scalars),), made, given)) is None:
+                self.refuse_size(sizes)
+            if outputs is not False:
+                for position in (each for each in program.updates if copies[each] is not tensors[each]):
+                    arguments.adapter.plain_ops(arguments.device).assign(tensors[position], copies[position])
+                return [
+                    refitting.narrowed(arguments, output, passed[slot], own.tensor_sizes(passed[slot].form))
+                    for output, slot in zip(outputs, made, strict=True)
+                ]
+        self.allow_fallback("its tensors broadcast along more axes than the kernel can be told of. Reshape them to fewer.")
+        return None
 
     def _has_plain_only(self, tensors: Sequence[Any], shapes: Shapes) -> bool:
         """Raises if a tensor is not what it was. Hooks and checkpointing may hand back anything."""
@@ -124,4 +169,6 @@ def run_together(items: Sequence[tuple[KernelCall, Sequence[Any]]]) -> list[list
     outputs = _binder.run(first._reader, given, first._results, None)
     if outputs is None:
         first._refuse_forward([item[1] for item in given])
+    if outputs is False:
+        return [call.forward(*item[1:], False) for (call, _), item in zip(items, given, strict=True)]
     return [outputs[number * count : (number + 1) * count] for number in range(len(items))]
