@@ -56,7 +56,13 @@ def test_totals_and_smaller_results_count_each_element_once():
     @opkiln.op(standard=FLOAT32)
     def mixed(x: kl.Tensor, a: kl.Tensor, b: kl.Tensor):
         low, high = kl.split(x, 2)
-        return low * a * kl.mean(a * b, axis=None) + high, a * b, kl.sum(a * a), kl.sum(a, axis=None), kl.amax(a, axis=None)
+        return (
+            low * a * kl.mean(a * b, axis=None) + high,
+            a * b,
+            kl.sum(a * a),
+            kl.sum(a, axis=None),
+            kl.amax(a, axis=None),
+        )
 
     def reference(x, a, b):
         low, high = x.chunk(2, -1)

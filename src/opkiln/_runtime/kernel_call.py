@@ -125,7 +125,9 @@ class KernelCall(Call):
                     refitting.narrowed(arguments, output, passed[slot], own.tensor_sizes(passed[slot].form))
                     for output, slot in zip(outputs, made, strict=True)
                 ]
-        self.allow_fallback("its tensors broadcast along more axes than the kernel can be told of. Reshape them to fewer.")
+        self.allow_fallback(
+            "its tensors broadcast along more axes than the kernel can be told of. Reshape them to fewer."
+        )
         return None
 
     def _has_plain_only(self, tensors: Sequence[Any], shapes: Shapes) -> bool:

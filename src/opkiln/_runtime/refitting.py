@@ -1,4 +1,4 @@
-"""Copies a call's tensors to a layout with fewer axes. A device's kernel is told of each, in an argument of fixed size."""
+"""Copies a call's tensors to a layout with fewer axes, since each takes room in a device kernel's one argument."""
 
 import math
 from collections.abc import Iterable, Sequence

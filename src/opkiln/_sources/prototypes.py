@@ -141,7 +141,9 @@ def _is_as_written(text: str, macros: Mapping[str, Sequence[str]], within: froze
     return True
 
 
-def find(name: str, texts: Sequence[str], around: Sequence[str] = (), may_be_elsewhere: bool = False) -> Prototype | None:
+def find(
+    name: str, texts: Sequence[str], around: Sequence[str] = (), may_be_elsewhere: bool = False
+) -> Prototype | None:
     """From the sources' text. None unless they define it plainly, in one way, and no macro or #if can change that.
 
     `around` are their own headers, and the flags' macros as directives.

@@ -29,7 +29,9 @@ def first_use_failure(unchecked: KernelCall) -> str | None:
     """None if the kernels agree with the reference, on made-up tensors on their device; else what differed."""
     arguments, adapter = unchecked.arguments, unchecked.arguments.adapter
     memory = Memory(adapter if adapter.name == "torch" else WindowAdapter(adapter), arguments.device)
-    call = KernelCall(arguments.through(memory.guarding), unchecked.library, unchecked.launcher, unchecked.allow_fallback)
+    call = KernelCall(
+        arguments.through(memory.guarding), unchecked.library, unchecked.launcher, unchecked.allow_fallback
+    )
 
     def call_with_lists(values: Sequence[Any]) -> Any:
         count = len(values[arguments.tensor_positions[0]])
