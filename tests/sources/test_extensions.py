@@ -1,5 +1,6 @@
 """Real torch extensions. They share the run's cache, and so one precompiled header."""
 
+import ctypes
 import inspect
 import json
 import os
@@ -35,6 +36,16 @@ def test_contradictory_arguments_are_refused():
         cpp_extension.load("a", "a.cpp", is_standalone=True)
     with pytest.raises(opkiln.ArgumentError, match="both CUDA and SYCL"):
         cpp_extension.load("a", ["a.cu", "b.sycl"])
+
+
+def test_only_a_modules_name_must_be_an_identifier():
+    options = {"is_python_module": False, "no_implicit_headers": True}
+    source = 'extern "C" int answer() { return 42; }'
+    assert ctypes.CDLL(cpp_extension.load_inline("my-op.v2", source, **options)).answer() == 42
+    with pytest.raises(opkiln.ArgumentError, match="one word with no slash"):
+        cpp_extension.load_inline("../op", source, **options)
+    with pytest.raises(opkiln.ArgumentError, match="must be a C identifier"):
+        cpp_extension.load_inline("my-op", source)
 
 
 @pytest.mark.extensions

@@ -124,10 +124,17 @@ def _words(given: Iterable[str], what: str, kind: str, base: Path) -> list[str]:
     return list(flags.expanded(words, base))
 
 
+def _check_name(name: object, kind: str | None) -> None:
+    if kind in ("operators", "program"):  # as in torch, where it only names the file
+        if not (isinstance(name, str) and name.isprintable() and re.fullmatch(r"[^ /]+", name)):
+            raise ArgumentError(f"an extension's name must be one word with no slash, such as my-ops, not {name!r}.")
+    elif not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        raise ArgumentError(f"a library's name must be a C identifier, such as my_ops, not {name!r}.")
+
+
 def read(request: Request) -> Project:
     name, base = request.name, request.base
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
-        raise ArgumentError(f"a library's name must be a C identifier, such as my_ops, not {name!r}.")
+    _check_name(name, request.kind)
     include_dirs = [flags.located(base, each) for each in listed(request.include_dirs, "the include folders")]
     files = [_source(each, request, include_dirs) for each in listed(request.sources, "the sources")]
     sources = [each for each in files if each.suffix not in _HEADER_SUFFIXES]

@@ -58,19 +58,18 @@ class Archive:
             return cls(path.name, {each.filename: archive.read(each) for each in members}, executables)
 
     def add(self, kernels: Kernels) -> None:
-        """With their entry point, and a platform tag that is true of them too."""
+        """With their entry point, and tags that are true of them too."""
         package = _escaped(self.stem.partition("-")[0])
         self.files |= {f"{prebuilt.NAMESPACE}/{package}/{path}": content for path, content in kernels.files.items()}
         points = f"{self._record}/entry_points.txt"
         declared = f"\n[{prebuilt.GROUP}]\n{package} = {prebuilt.NAMESPACE}.{package}\n"
         self.files[points] = (self.files.get(points, b"") + declared.encode()).lstrip()
-        own = self.stem.rpartition("-")[2]
-        if (platform := kernels.platform.beside(own)) != own:
-            self._retag(platform)
+        own = self.stem.split("-")[-3:]
+        if (tags := [*(kernels.python or own[:2]), kernels.platform.beside(own[2])]) != own:
+            self._retag(*tags)
 
-    def _retag(self, platform: str) -> None:
-        *start, pythons, abis, _ = self.stem.split("-")
-        self.stem = "-".join([*start, pythons, abis, platform])
+    def _retag(self, pythons: str, abis: str, platform: str) -> None:
+        self.stem = "-".join([*self.stem.split("-")[:-3], pythons, abis, platform])
         lines = self.files[f"{self._record}/WHEEL"].splitlines()
         kept = [line for line in lines if line and not line.lower().startswith((b"tag:", b"root-is-purelib:"))]
         tags = [f"Tag: {python}-{abi}-{platform}".encode() for python in pythons.split(".") for abi in abis.split(".")]

@@ -20,6 +20,7 @@ from opkiln._wheel import compiling, platforms, selection
 class Kernels(NamedTuple):
     files: dict[str, bytes]  # by their paths within the folder
     platform: platforms.Platform
+    python: tuple[str, str] | None = None  # the Python and ABI tags, if they serve only one Python
 
 
 def built(
@@ -61,7 +62,8 @@ def built(
     if platform.outside:
         needed = ", ".join(sorted(platform.outside))
         _settings.announce(f"the wheel is not manylinux: its libraries need {needed}, which its users must have.")
-    return Kernels(files, platform)
+    needs_python = any(each.uses_torch for each in planned) or any(map(platforms.calls_python, libraries))
+    return Kernels(files, platform, platforms.python_tags() if needs_python else None)
 
 
 def _added(files: dict[str, bytes], stem: str, suffix: str, content: bytes) -> str:

@@ -1,7 +1,8 @@
-"""A wheel's platform tag, from what its libraries really ask of the system."""
+"""A wheel's tags, from what its libraries really ask of the system."""
 
 import io
 import re
+import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ _RUNTIMES = {
 _NAMED_VERSIONS = {"GLIBC_ABI_DT_RELR": 36}
 _VERSION = re.compile(r"([A-Z]+)_(\d+(?:\.\d+)*)")
 _ON_EVERY_SYSTEM = re.compile(r"(lib(c|m|dl|rt|pthread|util|resolv|gcc_s|stdc\+\+)|ld-linux-[\w-]+)\.so\.\d+")
+_PYTHONS_OWN = re.compile(rb"\0(PyInit_\w+|_?Py[A-Z][A-Za-z]*_\w+|_?Py_\w+)\0")
 _MANYLINUX = re.compile(r"manylinux(?:_2_)?(\d+)_")
 _BY_YEAR = {"1": 5, "2010": 12, "2014": 17}  # the older tags' glibc
 
@@ -68,6 +70,17 @@ def _of_library(library: bytes) -> Platform:
     outside = frozenset(name for name in names if not _ON_EVERY_SYSTEM.fullmatch(name))
     machine = elf["e_machine"]
     return Platform(MACHINES.get(machine, machine), None if outside else _newest(needs), outside)
+
+
+def calls_python(library: bytes) -> bool:
+    names = ELFFile(io.BytesIO(library)).get_section_by_name(".dynstr")
+    return bool(names and _PYTHONS_OWN.search(names.data()))
+
+
+def python_tags() -> tuple[str, str]:
+    """Of the CPython that is running, as in cp314 and cp314t."""
+    python = f"cp{sys.version_info.major}{sys.version_info.minor}"
+    return python, python + sys.abiflags
 
 
 def _newest(needs: list[int | None]) -> int | None:

@@ -23,6 +23,7 @@ class Planned(NamedTuple):
     recipe: Recipe
     variants: dict[str, str]  # each one's graph digest, by its description
     plan: BuildPlan
+    uses_torch: bool = False  # so it serves only this Python
 
 
 def _backend(name: str, target: str | None = None) -> Backend:
@@ -104,12 +105,13 @@ def _hand_written(builder: SourceBuilder, places: Sequence[tuple[str, str]]) -> 
     libraries: dict[str, Planned] = {}
     for target in (target for name, target in places if name == backend):
         aimed = builder._retargeted(backend, target)
-        recipe, (_, entry) = aimed._recipe(), aimed._obtain(verbose=False, from_wheels=False)
+        recipe, (project, entry) = aimed._recipe(), aimed._obtain(verbose=False, from_wheels=False)
         assert recipe.wanted
         copy = Step("library.so", (), ("cp", str(entry.library), "library.so"))
         exports = entry.manifest["exports"] | {"headers": portable(entry.manifest["exports"]["headers"])}
         digests = {name: digest for digest, name in recipe.wanted.contents}
-        libraries[recipe.target] = Planned(builder.name, recipe, digests, BuildPlan({}, [copy], exports, entry.folder))
+        plan = BuildPlan({}, [copy], exports, entry.folder)
+        libraries[recipe.target] = Planned(builder.name, recipe, digests, plan, project.kind != "plain")
     if not libraries:
         raise BuildError(f"{builder.name} is for the {backend} backend. Add that to the wheel's, or leave it out.")
     return list(libraries.values())
