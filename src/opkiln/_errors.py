@@ -70,6 +70,11 @@ def in_words(error: BaseException) -> str:
     return str(error) if isinstance(error, OpkilnError) else f"{type(error).__name__}: {error}"
 
 
+def is_absent(error: BaseException, package: str) -> bool:
+    """Whether an import failed for want of that package or one above it, and not of something that it imports."""
+    return isinstance(error, ModuleNotFoundError) and f"{package}.".startswith(f"{error.name}.")
+
+
 def named(op: str, error: Exception) -> Exception:
     """The same error, with the op's name at its start."""
     return type(error)(f"{op}: {str(error).removeprefix(f'{op}: ')}")

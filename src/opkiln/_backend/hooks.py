@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from opkiln import _settings
 from opkiln._backend.builder import OpBuilder
-from opkiln._errors import CannotBuildError
+from opkiln._errors import CannotBuildError, is_absent
 
 if TYPE_CHECKING:
     from opkiln._backend.emulation import Emulator
@@ -99,8 +99,8 @@ class DeviceHooks(OpBuilder):
             try:
                 import_module(package)
             except Exception as error:  # a vendor's package raises all sorts without its toolkit
-                is_absent = isinstance(error, ModuleNotFoundError) and error.name == package
-                why = "is not installed. Install it." if is_absent else f"cannot be imported: {error}. {cls.remedy}"
+                absent = is_absent(error, package)
+                why = "is not installed. Install it." if absent else f"cannot be imported: {error}. {cls.remedy}"
                 raise CannotBuildError(f"{cls.backend} devices need {package}, which {why}") from None
         return cls.torch_module()
 

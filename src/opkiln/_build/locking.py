@@ -16,6 +16,7 @@ from opkiln import _settings
 from opkiln._build import folders
 from opkiln._build.repeating import repeating
 
+_OWN_THREAD = "another thread"
 _POLL = 0.02
 _HEARTBEAT = 0.5
 _ANNOUNCE_AFTER = 1.0
@@ -65,9 +66,13 @@ def _release(lock: filelock.BaseFileLock, note: Path) -> None:
         lock.release()
 
 
+def _this_process() -> str:
+    return f"process {os.getpid()} on {os.uname().nodename}"
+
+
 def _beat(note: Path) -> None:
     with contextlib.suppress(OSError):
-        note.write_text(f"process {os.getpid()} on {os.uname().nodename}\n{time.time()}")
+        note.write_text(f"{_this_process()}\n{time.time()}")
 
 
 def _wait(lock: filelock.BaseFileLock, note: Path, title: str, is_done: Callable[[], object], is_long: bool) -> bool:
@@ -85,10 +90,12 @@ def _wait(lock: filelock.BaseFileLock, note: Path, title: str, is_done: Callable
             if (text := note.read_text()) and text != seen:
                 seen, changed = text, now
         holder = seen.partition("\n")[0] or "another process"
+        if holder == _this_process():  # which tells of its own builds
+            holder = _OWN_THREAD
         if now - changed > _GIVE_UP_AFTER_SILENCE or now - started > patience:
             _settings.announce(f"{holder} seems stuck on {title}; going ahead without it.")
             return False
-        if now - started > _ANNOUNCE_AFTER and not announced:
+        if now - started > _ANNOUNCE_AFTER and not announced and holder != _OWN_THREAD:
             _settings.announce(f"waiting for {holder}, which is building {title}.")
             announced = True
         time.sleep(_HEARTBEAT if is_long and announced else _POLL)

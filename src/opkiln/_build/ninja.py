@@ -6,11 +6,11 @@ import shutil
 import signal
 import subprocess
 import sys
-import sysconfig
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from opkiln import _machine, _settings
+from opkiln._build.interpreter import sysconfig
 from opkiln._build.plan import BuildPlan
 from opkiln._errors import BuildError, CannotBuildError
 

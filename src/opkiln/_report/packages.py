@@ -3,6 +3,7 @@
 import contextlib
 import re
 from importlib import metadata
+from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -17,8 +18,12 @@ class Installed(NamedTuple):
 
 def origin(package: str) -> Path | None:
     """The file that an import would run."""
+    top, *inner = package.split(".")
     with contextlib.suppress(ImportError, ValueError):
-        if "." not in package and (spec := find_spec(package)) and spec.origin:
+        spec = find_spec(top)
+        for name in inner:  # given a dotted name, find_spec would import the packages above it
+            spec = spec and PathFinder.find_spec(name, list(spec.submodule_search_locations or ()))
+        if spec and spec.origin:
             return Path(spec.origin)
     return None
 

@@ -13,7 +13,7 @@ from opkiln import _registry, _settings
 from opkiln._backend.builder import OpBuilder
 from opkiln._build import notes, trials
 from opkiln._build.plan import key_of
-from opkiln._errors import OpkilnError, in_words
+from opkiln._errors import OpkilnError, in_words, is_absent
 from opkiln._report import workers
 from opkiln._report.packages import origin
 from opkiln._version import VERSION
@@ -90,6 +90,8 @@ def _imported(packages: list[str], then: Callable[[], Any], autoload: bool) -> d
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
+        if is_absent(error, package):
+            return {"problem": f"{package} is not installed"}
         return {"problem": in_words(cause).strip().splitlines()[0][:300]}
     return {"answer": then()}
 
@@ -117,7 +119,7 @@ def _after_importing(packages: list[str], question: object, then: Callable[[], A
             )
         raise trials.Unusable(f"{packages[-1]} cannot be imported ({problem}). Install it again, or mend that cause.")
 
-    origins = list(filter(None, map(origin, packages)))
+    origins = list(filter(None, (origin(each) or origin(each.partition(".")[0]) for each in packages)))
     searched = [Path(each) for each in (_settings.setting("LD_LIBRARY_PATH") or "").split(os.pathsep) if each]
     # A folder's stamp changes when anything is installed in it.
     places = [*origins, *(each.parent.parent for each in origins), *searched, Path("/etc/ld.so.cache")]
@@ -144,7 +146,8 @@ def vendor_ops(backend: type[OpBuilder], seconds: float) -> dict[str, str]:
         return {}  # another framework may make the tensors, and vendor ops are torch's
     packages = list(filter(None, ["torch", getattr(backend, "torch_package", None)]))
     for package in packages:
-        if package not in sys.modules and not origin(package):
+        # A package can make a submodule that no file shows, so then only the import can tell.
+        if package not in sys.modules and not (origin(package) or origin(package.partition(".")[0])):
             raise trials.Unusable(f"{backend.backend} devices need {package}, which is not installed. Install it.")
 
     def names() -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The conformance suite of a backend: made-up calls of each op, against the float64 evaluator."""
 
 import shlex
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -47,6 +48,13 @@ class _NotingDispatcher(Dispatcher):
         if isinstance(call, HandWrittenCall):
             self.hand_written = call.replacement
         return call
+
+
+def _explained(error: Exception) -> str:
+    """An error that opkiln did not mean to raise may be anyone's fault, and only its traceback tells whose."""
+    if isinstance(error, OpkilnError):
+        return str(error)
+    return "".join([in_words(error), "\nTraceback:\n", *traceback.format_tb(error.__traceback__)]).rstrip()
 
 
 def _device_of(builder: OpBuilder) -> tuple[Adapter, str]:
@@ -151,7 +159,7 @@ class _OpTest:
         return [f"{name} ({title})" for name in trial.unchecked]
 
     def _fail(self, variant: Variant, case: Case | None, arguments: str, error: Exception) -> None:
-        failures, problem = self.report.failures, in_words(error)
+        failures, problem = self.report.failures, _explained(error)
         if case and self._dispatcher.hand_written:
             problem = f"with {self._dispatcher.hand_written}, {problem}"
         if case is None and any(each.problem == problem for each in failures):
@@ -208,14 +216,14 @@ def run(
         except (UnknownNameError, ArgumentError):
             raise
         except Exception as error:
-            report.ops.append(OpReport(op.__name__, "failed", reason=in_words(error)))
+            report.ops.append(OpReport(op.__name__, "failed", reason=_explained(error)))
             continue
         try:
             report.evidence, report.emulated = builder.evidence, builder.emulated
             place = place or _device_of(builder)
             report.target = builder.target
         except Exception as error:
-            report.problem = in_words(error)
+            report.problem = _explained(error)
             break
         test = _OpTest(op, builder, *place, scope, shlex.join(["opkiln", "selftest", name, *flags]))
         report.ops.append(test.report)
@@ -223,5 +231,5 @@ def run(
             test.run()
         except Exception as error:
             test.report.result = "not built" if isinstance(error, CannotBuildError) else "failed"
-            test.report.reason = in_words(error)
+            test.report.reason = _explained(error)
     return report

@@ -1,11 +1,11 @@
 """What an extension needs from the torch and the Python that it is built for."""
 
 import re
-import sysconfig
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from opkiln._build.interpreter import sysconfig
 from opkiln._errors import CannotBuildError
 
 _LIBRARY_SUFFIXES = {"cuda": "cuda", "rocm": "hip", "xpu": "xpu"}
