@@ -1,6 +1,7 @@
 """`opkiln selftest` under torchrun and DLRover."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -45,20 +46,40 @@ def test_a_rank_that_cannot_join_the_allreduce_keeps_none_waiting(cluster):
     assert re.search(r"its device failed: ZeroDivisionError.*WRONG: rank 1 \(\S+\), of 2", output, re.DOTALL)
 
 
-def dlrover_run(cluster, *arguments):
-    """Its master listens on every interface, so the job gets a network with only loopback."""
+def on_loopback(cluster, script, **environment):
+    """DLRover's master listens on every interface, so the job gets a network with only loopback."""
     if subprocess.run(["unshare", "-rn", "true"], capture_output=True).returncode:
         pytest.skip("this machine allows no network namespace")
+    command = ["unshare", "-rn", "bash", "-c", f"ip link set lo up\n{script}"]
+    return cluster.launch(command, paths=[DLROVER], **environment)
+
+
+def dlrover_run(cluster, *arguments):
     python = shlex.quote(sys.executable)
     job = shlex.join(map(str, arguments))
     script = f"""
-        ip link set lo up
         {python} -m dlrover.python.master.main --platform local --port 23456 --node_num 1 --job_name test &
         until ss -ltn | grep -q 23456; do kill -0 $! || exit 9; sleep 0.2; done
         DLROVER_MASTER_ADDR=127.0.0.1:23456 {python} {shlex.quote(str(DLROVER))}/bin/dlrover-run \\
             --nnodes 1 --nproc-per-node 2 --local-addr 127.0.0.1 {job}
     """
-    return cluster.launch(["unshare", "-rn", "bash", "-c", script], paths=[DLROVER])
+    return on_loopback(cluster, script)
+
+
+def test_the_guides_dlrover_commands_on_two_nodes(cluster):
+    guide = (HERE.parents[1] / "docs/clusters.md").read_text()
+    block = re.search(r"pip install 'dlrover.*?\n(.*?)```", guide, re.DOTALL)[1]
+    block = block.replace("node 8", "node 1").replace(" 8", " 2").replace("--quick", shlex.join(SMALL))
+    master, node = (line for line in block.splitlines() if not line.startswith("#"))
+    script = f"""
+        {master} &
+        until ss -ltn | grep -q 23456; do kill -0 $! || exit 9; sleep 0.2; done
+        (RANK=1; {node}) &
+        (RANK=0; {node}) && wait $!
+    """
+    path = os.pathsep.join(map(str, [Path(sys.executable).parent, DLROVER / "bin", os.environ["PATH"]]))
+    output = on_loopback(cluster, script, PATH=path, MASTER_HOST="127.0.0.1").finish()
+    assert "2 ranks" in output and "WRONG" not in output
 
 
 def test_the_node_check_under_dlrover(cluster):

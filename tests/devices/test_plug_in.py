@@ -110,6 +110,21 @@ print(swiglu.explain(gate, up))
 
 
 @pytest.mark.emulated
+def test_the_guides_stand_in_for_a_device_of_another_name(site, tmp_path):
+    site = shutil.copytree(site, tmp_path / "site")
+    (site / "acme").mkdir()
+    (site / "torch_toy.py").rename(site / "acme/stand_in.py")
+    for file in (site / "acme/stand_in.py", site / "opkiln_toy/__init__.py", *site.glob("*/entry_points.txt")):
+        text = file.read_text().replace('"torch_toy"', '"acme.stand_in"').replace('"toy"', '"acme"')
+        file.write_text(text.replace("toy_stream", "queue").replace("\ntoy =", "\nacme ="))
+    guide = (ROOT / "docs/backends.md").read_text().partition("## Standing in")[2]
+    python(site, "-c", re.search(r"```py\n(.*?)```", guide, re.DOTALL)[1])
+    assert selftest(site, "softmax", "--backend", "acme", "--case", "width-33")["passed"]
+    report = json.loads(python(site, "-m", "opkiln", "report", "--json", "--backend", "acme"))
+    assert report["backends"]["acme"]["ops"]["softmax"]["compatible"]
+
+
+@pytest.mark.emulated
 @pytest.mark.parametrize(
     ("right", "wrong", "options", "problem"),
     [
