@@ -59,11 +59,13 @@ def test_an_older_entry_serves_where_its_text_is_plain(tree, monkeypatch, capfd)
         #ifndef SKIP
         int guarded(int x) {{ return x + N; }}
         #endif
+        API WIDE *second(WIDE *x, float z[N], const WIDE *y) {{ return x + 1; }}
         WIDE int wide(void) {{ return 1L << 40; }}
     """
     forget_prototypes(loaded(tree, {"a.c": text}, ["-DN=1"]), tree, monkeypatch)
     library = loaded(tree, {"a.c": text}, ["-DN=1"])
     assert (library.f(1.5), library.guarded(1), library.wide.argtypes) == (3, 2, None)
+    assert library.second(16, None, None) == 24
     assert library is loaded(tree, {"a.c": text}, ["-DN=1"])
     assert capfd.readouterr().err.count("an earlier opkiln built a") == 1
 

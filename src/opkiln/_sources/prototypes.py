@@ -61,6 +61,8 @@ _DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(?:\([^)]*\))?(.*)", re.MU
 _TYPE_NAME = re.compile(r"\btypedef\b(?:[^;{]|\{[^}]*\})*?(\w+)\s*;|\busing\s+(\w+)\s*=")
 _CONDITION = re.compile(r"^[ \t]*#[ \t]*(if|endif)", re.MULTILINE)
 _CHANGES_A_TYPE = re.compile(r"\b_*(vector_size|ext_vector_type|mode|ms_abi|regcall|vectorcall)_*\b")
+_OF_AN_ADDRESS = re.compile(r"\b(\w+)\s*(?:const\s*)?\*|(?<!\[)\[[^][]*\](?!\])")
+_BEFORE_A_TYPE = re.compile(r"\b(\w+)\b(?!\s*(const\s*)?\*)")
 _MAY_HIDE_ONE = re.compile(r"##|^[ \t]*#[ \t]*if[ \t(]*(0|false)\b", re.MULTILINE)
 
 
@@ -131,6 +133,8 @@ def _is_as_written(text: str, macros: Mapping[str, Sequence[str]], within: froze
     """Whether every macro in it only marks a function, as with an attribute or extern "C"."""
     if _CHANGES_A_TYPE.search(text):
         return False
+    # Whatever a pointer's unknown type or an array's length stands for, an address is passed.
+    text = _OF_AN_ADDRESS.sub(lambda each: each[0] if each[1] in (*DTYPES, *_KEYWORDS, "const") else " * ", text)
     for word in set(re.findall(r"\w+", text)) & macros.keys() - within - set(_ADDRESSES):
         if word in (*_VALUES, *DTYPES, *_KEYWORDS, "const", "void"):
             return False
@@ -153,7 +157,7 @@ def find(
     macros: dict[str, list[str]] = {}
     for macro, body in _DEFINE.findall(everything):
         macros.setdefault(macro, []).append(body)
-    for renamed in {old or new for old, new in _TYPE_NAME.findall(everything)} & {*_VALUES, *DTYPES}:
+    for renamed in {old or new for old, new in _TYPE_NAME.findall(everything)} & _VALUES.keys():
         macros.setdefault(renamed, [])
     definition = re.compile(rf"\b{re.escape(name)}\s*\(([^()]*)\)\s*(?:noexcept\s*)?\{{")
     if macros.keys() & set(re.findall(rf"\b(\w+)\s*\((?:[^()]*,)?\s*{re.escape(name)}\s*[,)]", everything)):
@@ -167,8 +171,8 @@ def find(
             start = max(text.rfind(mark, 0, each.start()) for mark in ";{}") + 1
             if not _is_as_written(text[start : each.end()], macros):
                 return None
-            before = [word for word in text[start : each.start()].split() if word not in marks]
-            found.append(_prototype(" ".join(before), each[1]))
+            before = _BEFORE_A_TYPE.sub(lambda word: word[0] * (word[1] not in marks), text[start : each.start()])
+            found.append(_prototype(before, each[1]))
             conditions = _CONDITION.findall(code, 0, start)
             if number < len(texts):
                 is_in_a_source = True
