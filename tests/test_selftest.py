@@ -16,7 +16,6 @@ import opkiln
 from intercepting import with_edited_source
 from opkiln import _registry, _selftest
 from opkiln import lang as kl
-from opkiln._check import float_error
 from opkiln._cli import main
 from opkiln._dispatch.dispatcher import Dispatcher
 from opkiln._graph.evaluate import Evaluator
@@ -24,6 +23,7 @@ from opkiln._graph.numpy_ops import NumPyOps
 from opkiln._verify.cases import ALL, SMALL, suits, variants_of
 from opkiln._verify.data import Maker
 from opkiln._verify.quick import first_use_failure
+from opkiln._verify.tolerance import float_error
 from user_ops import USER_OPS, cancelling, clipped_update, float32_op, rounded_inside, steps, with_options
 
 

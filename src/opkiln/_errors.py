@@ -48,7 +48,7 @@ class FallbackError(OpkilnError, RuntimeError):
 
 
 class CheckError(OpkilnError, AssertionError):
-    """`opkiln.check` found a result that differs from the float64 reference."""
+    """`opkiln.check` found a result that differs from its reference, or had only NaN to compare."""
 
 
 class FallbackWarning(UserWarning):

@@ -315,6 +315,13 @@ def test_inspection_and_loaded_ops_use_the_library_that_numpy_does():
     np.testing.assert_array_equal(jax.jit(opkiln.get_builder("rms_norm").load())(x, weight), expected)
 
 
+def test_check_differentiates_the_users_own_reference():
+    x, weight = normal(4, 8), normal(8)
+    assert opkiln.check(ops.rms_norm, x, weight, 0.1, reference=rms_norm).gradients == ("x", "weight")
+    with pytest.raises(opkiln.CheckError, match="the gradient of 'weight' differs from the given reference"):
+        opkiln.check(ops.rms_norm, x, weight, reference=lambda x, w: rms_norm(x, jax.lax.stop_gradient(w), 1e-6))
+
+
 def test_inspection_sees_through_the_linear_loss():
     arrays = normal(4, 8), normal(5, 8), array(np.int32([0, 4, 1, 1]))
     assert "a fused cpu kernel" in opkiln.check(ops.linear_cross_entropy, *arrays).route

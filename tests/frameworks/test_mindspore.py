@@ -263,6 +263,16 @@ def test_inspection_and_the_shared_library():
     assert route == rms_norm.explain(x.asnumpy(), weight.asnumpy())
 
 
+def test_check_differentiates_the_users_own_reference():
+    def checking(x, weight):  # only under ms.grad does a tensor need a gradient
+        assert opkiln.check(rms_norm, x, weight, reference=own_rms_norm).gradients == ("x", "weight")
+        with pytest.raises(opkiln.CheckError, match="the gradient of 'weight' differs from the given reference"):
+            opkiln.check(rms_norm, x, weight, reference=lambda x, weight: own_rms_norm(x, ops.stop_gradient(weight)))
+        return (x * weight).sum()
+
+    ms.grad(checking, (0, 1))(normal(4, 8), normal(8))
+
+
 def test_bad_calls(capfd):
     x, weight = normal(4, 8), normal(8)
     adam_step, cross_entropy = opkiln.ops.adam_step, opkiln.ops.cross_entropy

@@ -514,6 +514,14 @@ def test_a_static_program(allow_fallback):
         paddle.disable_static()
 
 
+def test_check_differentiates_the_users_own_reference():
+    x, weight = normal(4, 8), normal(8)
+    x.stop_gradient = weight.stop_gradient = False
+    assert opkiln.check(ops.rms_norm, x, weight, reference=rms_norm).gradients == ("x", "weight")
+    with pytest.raises(opkiln.CheckError, match="the gradient of 'weight' differs from the given reference"):
+        opkiln.check(ops.rms_norm, x, weight, reference=lambda x, w: rms_norm(x, w.detach()))
+
+
 def test_reference_explain_check_and_load():
     x, weight = normal(4, 9, dtype="bfloat16"), normal(9)
     reference = ops.rms_norm.reference(x, weight)

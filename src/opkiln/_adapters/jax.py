@@ -266,6 +266,9 @@ class JaxAdapter(Adapter):
         arrays = _alike([*tensors, *traced.values()])
         return function(arrays[: len(tensors)], dict(zip(traced, arrays[len(tensors) :], strict=True)))
 
+    def _gradients(self, loss: Callable[..., Any], tensors: Sequence[Any]) -> Sequence[Any]:
+        return [*jax.grad(loss, tuple(range(len(tensors))))(*tensors)]
+
     def recomputed(self, function: Callable[..., Any], *tensors: Any) -> Any:
         return (jax.checkpoint(function) if any(map(_is_traced, tensors)) else function)(*tensors)
 

@@ -234,6 +234,10 @@ class MindSporeAdapter(Adapter):
             return recording.results(tensors, scalars)
         return _FusedOp.apply(lambda: (recording, scalars), *tensors)  # type: ignore[no-any-return]
 
+    def _gradients(self, loss: Callable[..., Any], tensors: Sequence[Any]) -> Sequence[Any]:
+        found = ms.grad(loss, tuple(range(len(tensors))))(*tensors)
+        return found if isinstance(found, tuple) else [found]
+
     def mark_written(self, tensors: Sequence[Any]) -> None:
         _c_expression._unsafe_set_version_counter(list(tensors), [tensor._version + 1 for tensor in tensors])
 

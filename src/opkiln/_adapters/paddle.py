@@ -219,6 +219,12 @@ class PaddleAdapter(Adapter):
     def record(self, recording: Recording, tensors: Sequence[Any], scalars: Sequence[Any]) -> Any:
         return paddle_autograd.record(recording, tensors, scalars)
 
+    def _gradients(self, loss: Callable[..., Any], tensors: Sequence[Any]) -> Sequence[Any]:
+        leaves = [tensor.detach() for tensor in tensors]
+        for leaf in leaves:
+            leaf.stop_gradient = False
+        return [*paddle.grad(loss(*leaves), leaves, allow_unused=True)]
+
     def recomputed(self, function: Callable[..., Any], *tensors: Any) -> Any:
         infos = [self.describe(tensor, "a tensor") for tensor in tensors]
         wanted = [position for position, info in enumerate(infos) if info.needs_gradient]

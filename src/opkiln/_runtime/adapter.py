@@ -171,6 +171,10 @@ class Adapter(ABC):
         """The work, as a row of the framework's profiler if one runs."""
         return work
 
+    def _gradients(self, loss: Callable[..., Any], tensors: Sequence[Any]) -> Sequence[Any]:
+        """Of `loss(*tensors)`, by the framework's autograd, with None for zeros. It is for `opkiln.check`."""
+        raise NotImplementedError
+
     def _view(self, flat: Any, sizes: Sequence[int], strides: Sequence[int], offset: int) -> Any:
         """A view of a contiguous tensor with one axis, for self-tests. `strides` and `offset` count elements."""
         raise NotImplementedError

@@ -13,10 +13,17 @@ FORMATS = {
     "float64": (2.0**-52, 0.0, 1.7976e308),
 }
 # What float32 arithmetic may lose, relative to a value plus the typical size of its tensor's values.
-_ARITHMETIC = 1e-5
+ARITHMETIC = 1e-5
 
 
-def float_error(actual: Any, expected: Any, dtype: str, roundings: Sequence[str] = (), slack: Any = 0.0) -> Any:
+def float_error(
+    actual: Any,
+    expected: Any,
+    dtype: str,
+    roundings: Sequence[str] = (),
+    slack: Any = 0.0,
+    arithmetic: float = ARITHMETIC,
+) -> Any:
     """Each element's error, as a fraction of its tolerance. `slack` is added to that tolerance."""
     last_place, smallest, largest = FORMATS[dtype]
     # A cast inside the op may round the other way in float32 than in float64.
@@ -25,7 +32,7 @@ def float_error(actual: Any, expected: Any, dtype: str, roundings: Sequence[str]
         size = np.abs(expected)
         finite = size[np.isfinite(size) & (size > 0)]
         typical = np.median(finite) if finite.size else 0
-        tolerance = last_place * size + (_ARITHMETIC + flipped) * (size + typical) + max(smallest, 2.0**-126)
+        tolerance = last_place * size + (arithmetic + flipped) * (size + typical) + max(smallest, 2.0**-126)
         error = np.nan_to_num(np.abs(actual - expected) / (tolerance + slack), nan=np.inf)
         overflowed = (size + slack > largest) & (actual == np.copysign(np.inf, expected))
     return np.where((actual == expected) | (np.isnan(actual) & np.isnan(expected)) | overflowed, 0.0, error)

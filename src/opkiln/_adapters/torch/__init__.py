@@ -184,6 +184,10 @@ class TorchAdapter(Adapter):
     def from_numpy(self, values: Any, dtype: str, device: str) -> Any:
         return torch.from_numpy(np.array(values, order="C")).to(getattr(torch, dtype)).to(device)
 
+    def _gradients(self, loss: Callable[..., Any], tensors: Sequence[Any]) -> Sequence[Any]:
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        return torch.autograd.grad(loss(*(leaf.clone() for leaf in leaves)), leaves, allow_unused=True)
+
     def _view(self, flat: Any, sizes: Sequence[int], strides: Sequence[int], offset: int) -> Any:
         return flat.as_strided(sizes, strides, flat.storage_offset() + offset)
 
