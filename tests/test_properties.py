@@ -4,7 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import opkiln
 from random_ops import blend, centre, check_in_place_lists, check_random_integer_op, check_random_op
+from random_programs import check_random_program
 from support import FLOATS
 
 
@@ -16,6 +18,19 @@ def test_random_ops_and_their_gradients(seed):
 @pytest.mark.parametrize("seed", range(10))
 def test_random_integer_ops(seed):
     check_random_integer_op(seed)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_programs(seed):
+    check_random_program(seed)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_random_programs_as_plain_ops(seed, allow_fallback, monkeypatch, tmp_path):
+    monkeypatch.setenv("OPKILN_JIT", "0")
+    monkeypatch.setenv("OPKILN_CACHE_DIR", str(tmp_path))
+    with pytest.warns(opkiln.FallbackWarning):
+        check_random_program(seed)
 
 
 @pytest.mark.parametrize("op", [blend, centre])

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import random_ops
 from emulators.kernel_support import counted, emulated
 from opkiln._backend import emulation
+from random_programs import check_random_program
 from support import FLOATS, assert_matches
 
 pytestmark = pytest.mark.emulated
@@ -31,6 +32,11 @@ def test_random_ops_and_their_gradients_match_torch(backend, seed):
 @pytest.mark.parametrize(("backend", "seed"), seeds(cuda=6, npu=10))
 def test_random_integer_ops_match_torch(backend, seed):
     random_ops.check_random_integer_op(seed, LOADERS[backend])
+
+
+@pytest.mark.parametrize(("backend", "seed"), seeds(cuda=4, npu=8))
+def test_random_programs_match_torch(backend, seed):
+    check_random_program(seed, LOADERS[backend], raises=False)
 
 
 @pytest.mark.parametrize("op", [random_ops.blend, random_ops.centre])
