@@ -231,18 +231,23 @@ class Program:
     def _leaf(self, shape, dtype):
         if dtype not in CASTS:
             return f"kl.cast({self._leaf(shape, kind_of(dtype))}, '{dtype}')"
-        whole = LEAVES[dtype]["whole"]
-        if shape == "per_row":
-            return f"kl.per_row({self._leaf('row', dtype)})"
-        if shape == "total":
-            return f"kl.amax({whole}, axis=None)"
-        others = {"part": [f"{self._cut(whole)}[{self._rng.randrange(self.count)}]"], "row": [f"kl.amax({whole})"]}
-        return self._rng.choice([LEAVES[dtype][shape], *others.get(shape, [])])
+        whole, part, per_row = LEAVES[dtype].values()
+        choices = {
+            "whole": [whole],
+            "part": [part, f"{self._cut(whole)}[{self._rng.randrange(self.count)}]"],
+            "row": [f"kl.amax({whole})", f"({per_row} + kl.amin({part}))"],
+            "per_row": [f"kl.per_row(kl.amax({whole}))", "w" if dtype == "float" else "kl.per_row(k)"],
+            "total": [f"kl.amax({whole}, axis=None)"],
+        }
+        return self._rng.choice(choices[shape])
 
     def _beside(self, shape, dtype, depth):
         """A value that broadcasts to this shape."""
         smaller = {"whole": ["row", "total"], "part": ["row", "total"], "total": []}.get(shape, ["total"])
-        return self.value(self._rng.choice([shape, shape, *smaller]), dtype, depth)
+        shape = self._rng.choice([shape, shape, *smaller])
+        if shape == "row" and dtype in LEAVES and self._rng.random() < 0.3:
+            return LEAVES[dtype]["row"]  # which has a last axis only beside a value with one
+        return self.value(shape, dtype, depth)
 
     def _reductions(self, names, shape, dtype, depth):
         if shape not in ("row", "total"):
@@ -306,6 +311,7 @@ class Program:
                 lambda: f"({a()} {rng.choice('*^&')} {b()})",
                 lambda: f"({a()} ** {rng.choice([1, 2, 3, 9, 13])})",
                 lambda: f"(({a()} & 15) ** {rng.choice([9, 11, 15])})",
+                lambda: f"(({b()} & 7) ** ({a()} & 15))" if rng.random() < 0.5 else f"(3 ** ({a()} & 31))",
                 lambda: f"({a()} + 16777217)",
                 lambda: f"kl.where({b()} > 0, {self.value(shape, 'int8', depth)}, 300)",
             ]
