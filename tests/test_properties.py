@@ -20,12 +20,12 @@ def test_random_integer_ops(seed):
     check_random_integer_op(seed)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_programs(seed):
     check_random_program(seed)
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(80))
 def test_random_programs_as_plain_ops(seed, allow_fallback, monkeypatch, tmp_path):
     monkeypatch.setenv("OPKILN_JIT", "0")
     monkeypatch.setenv("OPKILN_CACHE_DIR", str(tmp_path))

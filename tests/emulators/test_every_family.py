@@ -34,7 +34,7 @@ def test_random_integer_ops_match_torch(backend, seed):
     random_ops.check_random_integer_op(seed, LOADERS[backend])
 
 
-@pytest.mark.parametrize(("backend", "seed"), seeds(cuda=4, npu=8))
+@pytest.mark.parametrize(("backend", "seed"), seeds(cuda=8, npu=16))
 def test_random_programs_match_torch(backend, seed):
     check_random_program(seed, LOADERS[backend], raises=False)
 
