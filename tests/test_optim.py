@@ -276,7 +276,7 @@ def test_bad_settings_are_refused(kind, option, value):
 
 
 @pytest.mark.parametrize("steps_before", [0, 1])
-@pytest.mark.parametrize("fault", ["sparse", "shape", "rate", "freed", "shrunk", "shared"])
+@pytest.mark.parametrize("fault", ["sparse", "shape", "rate", "freed", "shrunk", "expanded"])
 def test_a_refused_step_changes_nothing(fault, steps_before):
     params, _ = parameters(lengths=[5, 6, 7, 7])
     optimizer = optim.AdamW([{"params": params[:2]}, {"params": params[2:]}])
@@ -292,7 +292,7 @@ def test_a_refused_step_changes_nothing(fault, steps_before):
     elif fault in ("freed", "shrunk"):
         params[3].grad.untyped_storage().resize_(0 if fault == "freed" else 24)
     else:
-        params[3].data = params[2].data
+        params[3].data = torch.ones(1).expand(7)
     before = snapshot(optimizer)
     with pytest.raises(opkiln.ArgumentError, match=r"group 1.*'(grad|lr|param)'"):
         optimizer.step()

@@ -1,6 +1,7 @@
 """For MindSpore: a fused AdamW. Ops themselves need nothing from here."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from mindspore import ops
@@ -9,6 +10,7 @@ from mindspore.graph.jit_context import jit_context
 
 import opkiln
 from opkiln import lang as kl
+from opkiln._interrupts import run_uninterrupted
 from opkiln.ops import adam_step
 
 __all__ = ["AdamW"]
@@ -61,21 +63,35 @@ class AdamW(optim.AdamW):  # type: ignore[misc]
     def construct(self, gradients: Sequence[Any]) -> bool:
         if len(gradients) != len(self.parameters):
             raise ValueError(f"AdamW has {len(self.parameters)} parameters, but got {len(gradients)} gradients.")
+        if not _is_compiled():
+            return self._step_eagerly(gradients)
         ops.assign_add(self.state_step, self.increase_tensor)
         for number, group in enumerate(self.param_groups):
-            first, end = self.group_start_id[number], self.group_start_id[number + 1]
-            params, grads = self.parameters[first:end], gradients[first:end]
-            state = self.exp_avg[first:end], self.exp_avg_sq[first:end]
-            largest = self.max_exp_avg_sq[first:end] if group["amsgrad"] else None
-            lr = group["lr"] if isinstance(group["lr"], float) else self.lrs[number]
-            options = group["betas"][0], group["betas"][1], group["eps"], group["weight_decay"]
-            if _is_compiled():
-                values = _adamw_values(params, grads, *state, self.state_step, lr, *options, group["maximize"], largest)
-                for written, new in zip((params, state[0], state[1], largest)[: len(values)], values):  # noqa: B905
-                    self.hyper_map(ops.assign, written, tuple(new))
-            else:
-                step = float(self.state_step)
-                adam_step(
-                    params, grads, *state, step, float(lr), *options, maximize=group["maximize"], max_exp_avg_sq=largest
-                )
+            tensors, largest, lr, options = self._arguments(number, gradients)
+            values = _adamw_values(*tensors, self.state_step, lr, *options, group["maximize"], largest)
+            for written, new in zip((tensors[0], tensors[2], tensors[3], largest)[: len(values)], values):  # noqa: B905
+                self.hyper_map(ops.assign, written, tuple(new))
+        return True
+
+    def _arguments(self, number: int, gradients: Sequence[Any]) -> tuple[Any, Any, Any, Any]:
+        group, first, end = self.param_groups[number], self.group_start_id[number], self.group_start_id[number + 1]
+        tensors = self.parameters[first:end], gradients[first:end], self.exp_avg[first:end], self.exp_avg_sq[first:end]
+        largest = self.max_exp_avg_sq[first:end] if group["amsgrad"] else None
+        lr = group["lr"] if isinstance(group["lr"], float) else self.lrs[number]
+        return tensors, largest, lr, (group["betas"][0], group["betas"][1], group["eps"], group["weight_decay"])
+
+    def _step_eagerly(self, gradients: Sequence[Any]) -> bool:
+        """Every group is checked before any is written, and the step is counted only once it is taken."""
+        dispatcher, step, actions = adam_step._dispatcher, float(self.state_step) + 1, []
+        for number, group in enumerate(self.param_groups):
+            tensors, largest, lr, options = self._arguments(number, gradients)
+            named = {"maximize": group["maximize"], "max_exp_avg_sq": largest}
+            values = dispatcher.bound((*tensors, step, float(lr), *options), named)
+            try:
+                actions.append(dispatcher.prepare(values))
+            except opkiln.ArgumentError:  # MindSpore takes parameters that share memory
+                for item in range(len(tensors[0])):
+                    alone = [each[item : item + 1] if isinstance(each, list | tuple) else each for each in values]
+                    actions.append(dispatcher.prepare(alone))
+        run_uninterrupted([*actions, partial(ops.assign_add, self.state_step, self.increase_tensor)])
         return True

@@ -2,12 +2,16 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import paddle
 
 from opkiln import ArgumentError, ops
+from opkiln._interrupts import Action, run_uninterrupted
+from opkiln._master_copies import MasterSteps
 from opkiln.adapter import adapter_for
 
 __all__ = ["AdamW"]
@@ -15,6 +19,12 @@ __all__ = ["AdamW"]
 
 def _number(value: Any) -> float:
     return float(value.item() if isinstance(value, paddle.Tensor) else value)
+
+
+def _refresh_masters(params: Sequence[Any], masters: Sequence[Any]) -> None:
+    for param, master in zip(params, masters, strict=True):
+        value, rounded = param.astype("float32"), master.astype(param.dtype).astype("float32")
+        paddle.assign(paddle.where(rounded == value, master, value), master)
 
 
 class AdamW(paddle.optimizer.AdamW):  # type: ignore[misc]
@@ -27,6 +37,7 @@ class AdamW(paddle.optimizer.AdamW):  # type: ignore[misc]
                 raise TypeError(f"'lr_ratio' must be a function of a parameter, not {lr_ratio!r}.")
             self._lr_ratio = lr_ratio
         self._waiting: list[tuple[Any, Any]] = []
+        self._master_steps = MasterSteps(ops.adam_step, _refresh_masters)
 
     def _create_optimization_pass(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -53,22 +64,34 @@ class AdamW(paddle.optimizer.AdamW):  # type: ignore[misc]
         )
 
     def _finish_update(self, block: Any, parameters_and_grads: Any) -> None:
-        if not self._waiting:
-            return
+        with paddle.no_grad():
+            try:
+                actions = self._prepared(self._waiting) if self._waiting else []
+            except ArgumentError:  # Paddle takes a parameter twice, and parameters that share memory
+                for pair in self._waiting:  # any other fault is raised here, before the first write
+                    self._prepared([pair])
+                actions = [partial(self._update_alone, pair) for pair in self._waiting]
+            run_uninterrupted(actions)
+
+    def _update_alone(self, pair: tuple[Any, Any]) -> None:
+        for action in self._prepared([pair]):
+            action()
+
+    def _prepared(self, pairs: Sequence[tuple[Any, Any]]) -> list[Action]:
         rate = self.get_lr()
         betas = [float(np.float32(_number(beta))) for beta in (self._beta1, self._beta2)]  # rounded, like their powers
         calls: dict[bool, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
         powers: list[tuple[Any, float]] = []
-        for param, grad in self._waiting:
+        for param, grad in pairs:
             item, power_pair = self._item(param, rate)
             powers += zip(power_pair, betas, strict=True)
             for name, value in {"param": param, "grad": grad, **item}.items():
                 calls["master" in item][name].append(value)
-        with paddle.no_grad():
-            for lists in calls.values():
-                ops.adam_step(**lists, step=math.inf, beta1=betas[0], beta2=betas[1])
-            for power, beta in powers:
-                paddle._C_ops.scale_(power, beta, 0.0, True)
+        actions, dispatcher = [], ops.adam_step._dispatcher
+        for has_master, lists in calls.items():
+            values = dispatcher.bound((), {**lists, "step": math.inf, "beta1": betas[0], "beta2": betas[1]})
+            actions += self._master_steps.prepare(values) if has_master else [dispatcher.prepare(values)]
+        return actions + [partial(paddle._C_ops.scale_, power, beta, 0.0, True) for power, beta in powers]
 
     def _item(self, param: Any, rate: float) -> tuple[dict[str, Any], list[Any]]:
         """Paddle counts no steps, but keeps the betas' powers. So its corrections go into lr, eps and weight_decay."""

@@ -384,6 +384,22 @@ def test_adamw_matches_mindspore_and_loads_its_checkpoint(jit, tmp_path):
         fused(gradients[0][:2])
 
 
+def test_a_refused_step_is_neither_taken_in_part_nor_counted():
+    values = [normal(3, 5), normal(7), normal(2, 2)]
+    fused = optimizer_over(AdamW, values)
+    with pytest.raises(opkiln.ArgumentError, match="'grad'"):
+        fused((*values[:2], normal(3)))
+    assert int(fused.state_step) == 0
+    same(fused.parameters, values)
+
+
+def test_adamw_steps_parameters_that_share_memory_in_turn():
+    memory = np.ones(4, np.float32)
+    params = [ms.Parameter(ms.Tensor.from_numpy(memory), f"p{n}") for n in range(2)]
+    AdamW(params, lr=0.25, weight_decay=0.0)((ops.ones(4), ops.ones(4)))
+    np.testing.assert_allclose(params[0].asnumpy(), 0.5, 1e-6)
+
+
 def test_a_write_cannot_corrupt_a_gradient():
     x, state = normal(4), [ops.zeros(4), ops.zeros(4)]
 

@@ -108,6 +108,25 @@ def test_master_weights_follow_a_float32_run(dtype):
         assert (values(param) == values(master.astype(param.dtype))).all()
 
 
+@pytest.mark.parametrize("has_kernel", [True, False])
+def test_a_master_copy_follows_a_write_to_its_parameter(has_kernel):
+    run = Run(OURS, lambda params: {"multi_precision": True}, ["bfloat16"] * 4).step(2)
+    run.optimizer._master_steps._lacks_kernel = not has_kernel
+    masters = run.optimizer.state_dict()["master_weights"]
+    kept = values(masters["p1"])
+    run.params[0].set_value(paddle.full(SHAPES[0], 3.0).astype("bfloat16"))
+    run.optimizer.set_lr(0.0)
+    run.step()
+    assert (values(run.params[0]) == 3).all()
+    assert (values(masters["p0"]) == 3).all()
+    assert (values(masters["p1"]) == kept).all()
+
+
+def test_a_parameter_that_is_listed_twice_is_stepped_twice():
+    ours, own = (Run(each, lambda params: {"parameters": [*params, params[0]]}).step(3) for each in (OURS, OWN))
+    assert_same(ours, own)
+
+
 def test_schedulers_set_lr_and_minimize():
     def scheduled(run, loss):
         loss.backward()

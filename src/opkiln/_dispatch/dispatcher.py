@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from opkiln._dispatch.routes import Router
     from opkiln._runtime.calls import Call
 
-# Whose writes autograd hears of. An optimizer's state is in no graph, and marking it would cost time.
-EVERY_TENSOR, FIRST_TENSOR, NO_TENSOR = -1, 1, 0
+# Whose writes autograd hears of.
+EVERY_TENSOR, ALL_BUT_THE_FIRST = -1, -2
 
 # torch.compile can pass only constants to a function that it runs while it traces.
 by_token: weakref.WeakValueDictionary[str, Dispatcher] = weakref.WeakValueDictionary()

@@ -9,7 +9,9 @@ from opkiln._backend.base import Backend
 from opkiln._backend.builder import NotImplementedBuilder, OpBuilder, backend_for, builder_for
 from opkiln._build.plan import BuildPlan, Recipe, Step
 from opkiln._errors import BuildError, CannotBuildError, OpNotImplementedError, UnknownNameError
+from opkiln._language.definition import Variant
 from opkiln._lowering.library import lower
+from opkiln._master_copies import has_master, refreshing
 from opkiln._op import Op, OpLike
 from opkiln._sources.builder import SourceBuilder
 from opkiln._sources.headers import portable
@@ -62,10 +64,15 @@ def _check_one_machine(places: Sequence[tuple[str, str]], machine: str | None) -
     check_alike(named | {machine} if machine else named)
 
 
-def _with_helpers(ops: Sequence[OpLike]) -> list[Op]:
+def _with_helpers(ops: Sequence[OpLike]) -> dict[Op, list[Variant]]:
+    """The variants to pack of each op, and of those that an optimizer calls beside it."""
     inner = [op for each in ops for op in each._ops]
     can_clip = any("grad_scale" in op._definition.signature.names for op in inner)
-    return list(dict.fromkeys(inner + [sum_of_squares] * can_clip))
+    packed = {op: packed_variants(op._definition) for op in dict.fromkeys(inner + [sum_of_squares] * can_clip)}
+    for op in inner:
+        if mastered := [each for each in packed[op] if has_master(op._definition, each)]:
+            packed[refreshing(op._definition)] = mastered
+    return packed
 
 
 def planned(
@@ -76,9 +83,8 @@ def planned(
     _check_one_machine(places, machine)
     libraries: list[Planned] = []
     served: set[tuple[str, str]] = set()
-    for op in _with_helpers([each for each in ops if isinstance(each, OpLike)]):
+    for op, variants in _with_helpers([each for each in ops if isinstance(each, OpLike)]).items():
         definition, builders = op._definition, list(_builders(op, places, all_needed))
-        variants = packed_variants(definition)
         digests = {definition.describe(each): definition.program(each.structure).digest for each in variants}
         source = lower(definition, variants)
         for builder in builders:

@@ -13,6 +13,7 @@ from deepspeed.ops.adagrad import DeepSpeedCPUAdagrad
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.ops.lion import DeepSpeedCPULion
 
+from opkiln._interrupts import run_uninterrupted
 from opkiln.deepspeed._changes import Changes
 from opkiln.deepspeed._host_optimizers import HostOptimizer
 
@@ -57,11 +58,17 @@ def _stepped(optimizer: Any, module: HostOptimizer) -> bool:
         if not all(states) or any(map(attrgetter("is_sparse"), grads)) or len(set(map(id, params))) < len(params):
             return False
         groups.append((group, params, grads, states))
+    actions = []
     for group, params, grads, states in groups:
-        for state in states:
-            state["step"] += 1
-        steps = list(map(float, map(itemgetter("step"), states)))
+        steps = [float(state["step"]) + 1 for state in states]
         columns = [list(map(itemgetter(name), states)) for name in module._state_names]
         scalars = module._scalars(optimizer.opt_id, group, steps[0] if len(set(steps)) == 1 else steps)
-        module._update.many([params, grads, *columns], scalars)
+        actions += [functools.partial(module._update.many, [params, grads, *columns], scalars)]
+        actions += [functools.partial(_count, states)]
+    run_uninterrupted(actions)
     return True
+
+
+def _count(states: list[Any]) -> None:
+    for state in states:
+        state["step"] += 1

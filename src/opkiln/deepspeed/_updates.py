@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opkiln import _registry
-from opkiln._dispatch.dispatcher import NO_TENSOR
+from opkiln._dispatch.dispatcher import ALL_BUT_THE_FIRST
 from opkiln._errors import ArgumentError
 from opkiln._op import _interceptor
 
@@ -59,8 +59,8 @@ class Update:
         with torch.no_grad():
             if _interceptor.get():
                 self.op(*columns, **scalars)
-            else:  # DeepSpeed's kernels do not tell autograd of their writes
-                dispatcher.prepare(dispatcher.bound(tuple(columns), scalars), NO_TENSOR)()
+            else:  # DeepSpeed's kernels do not tell autograd that they wrote a parameter
+                dispatcher.prepare(dispatcher.bound(tuple(columns), scalars), ALL_BUT_THE_FIRST)()
 
     def _named(self, scalars: Sequence[Any]) -> dict[str, Any]:
         return {

@@ -1,31 +1,42 @@
 """Turns an in-place op into a torch optimizer."""
 
-from collections.abc import Callable, Iterable
-from itertools import chain, compress, repeat
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain, compress, groupby, repeat
 from operator import attrgetter, contains, is_, is_not, itemgetter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from opkiln import _registry
-from opkiln._dispatch.dispatcher import FIRST_TENSOR
 from opkiln._errors import ArgumentError
+from opkiln._interrupts import Action, run_uninterrupted
+from opkiln._master_copies import MasterSteps
 from opkiln._op import Op
 from opkiln.optim import _memory
 from opkiln.optim._clipping import total_norm
-from opkiln.optim._steps import DeviceStepCounts, StepCounts
+from opkiln.optim._items import Item, is_dense, launches
+from opkiln.optim._steps import SeparateStepCounts, StepCounts, is_shared
 
 State = dict[str, Any]
 _SUPPLIED = ("step", "first_step", "grad_scale")
+_CPU = torch.device("cpu")
 _OPTIONS = ("fp32_state", "master_weights", "max_grad_norm")
 
 
-class _Pending:
-    """A step that is checked and built, and has changed nothing yet."""
+class _RefusedStepError(ArgumentError, RuntimeError):
+    """torch's optimizers refuse a step with a RuntimeError."""
 
-    def __init__(self) -> None:
-        self.new_states: dict[torch.Tensor, State] = {}
-        self.actions: list[Callable[[], Any]] = []
+
+class _GroupStep(NamedTuple):
+    """What holds for all of a group's parameters in one step."""
+
+    number: int
+    arguments: dict[str, Any]  # the op's scalars and options
+    names: list[str]  # of the state tensors, but for the master copy
+    counts_on_device: bool
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -40,6 +51,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     """
 
     update: ClassVar[Op | str]
+    _torchs_update: ClassVar[str | None] = None  # the op whose work the class's torch parent does
     grad_norm: float | None = None  # before clipping, at the last step with `max_grad_norm`
 
     def __init__(
@@ -62,9 +74,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         if max_grad_norm is not None:
             self._require_argument("grad_scale", "max_grad_norm")
         super().__init__(params, *args, **kwargs)
-        if self.defaults.get("differentiable"):
-            raise ArgumentError("a fused step cannot be differentiated. Use torch.optim for differentiable=True.")
-        self._adopt(self.state)  # torch's Adagrad has made some already
+        if not self.defaults.get("differentiable"):
+            self._adopt(self.state)  # torch's Adagrad has made some already
+        elif not self._has_torchs_step():
+            raise ArgumentError("a fused step cannot be differentiated, and torch has no code for this one.")
+        elif chosen := [name for name in _OPTIONS if getattr(self, name)]:
+            raise ArgumentError(f"with differentiable=True the step is torch's own, which has no {chosen[0]!r}.")
+        else:
+            self._step_supports_amp_scaling = False
 
     def _read_op(self) -> None:
         update = getattr(type(self), "update", None)
@@ -76,9 +93,18 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
         self._op = op
         self._signature = op._definition.signature
-        self._step_counts: dict[Any, StepCounts | DeviceStepCounts] = {}
+        self._master_steps = MasterSteps(op, _refresh_masters)
+        self._step_counts: dict[int, tuple[bool, StepCounts | SeparateStepCounts]] = {}
+        self._irregular: dict[int, bool] = {}  # whether a group's last step needed more than its lists as they are
         self._indexed: tuple[list[Any], dict[int, State]] = ([], {})
         self._step_supports_amp_scaling = "grad_scale" in self._signature.names  # GradScaler looks for this
+
+    def _has_torchs_step(self) -> bool:
+        return self._torchs_update is not None and self._op is _registry.catalogue_op(self._torchs_update)
+
+    def _plain_update(self, arguments: dict[str, Any], item: Item) -> Callable[[Any, Any], None] | None:
+        """torch's own update of a value by a gradient, for an item that it takes and no op does."""
+        return None
 
     def _require_argument(self, name: str, feature: str) -> None:
         if name not in self._signature.names:
@@ -102,7 +128,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Update every parameter that has a gradient, or raise and change nothing.
 
         Gradients are read as if multiplied by `grad_scale`. They are never written, not even by clipping.
+        Ctrl-C takes effect before the first write or after the last.
         """
+        if self.defaults.get("differentiable"):
+            if grad_scale != 1:
+                raise ArgumentError("with differentiable=True the step is torch's own, which has no 'grad_scale'.")
+            step: Any = super().step.__func__  # type: ignore[attr-defined]
+            while getattr(step, "hooked", False):  # the hooks are running already
+                step = step.__wrapped__
+            return step(self, closure)
         if torch.compiler.is_compiling():  # the step is fused already
             return torch.compiler.disable(self._step)(closure, grad_scale)
         return self._step(closure, grad_scale)
@@ -125,90 +159,142 @@ class FusedOptimizer(torch.optim.Optimizer):
             if self.max_grad_norm is not None:
                 self.grad_norm = total_norm([grad for _, grads in active for grad in grads]) * abs(grad_scale)
                 grad_scale *= min(self.max_grad_norm / (self.grad_norm + 1e-6), 1.0)
-            pending = _Pending()
+            actions: list[Action] = []
             for number, (params, grads) in enumerate(active):
                 try:
-                    self._prepare_group(number, params, grads, grad_scale, pending)
+                    actions += self._prepare_group(number, params, grads, grad_scale) if params else ()
                 except ArgumentError as error:
-                    raise ArgumentError(f"{type(self).__name__}, parameter group {number}: {error}") from None
-            for param, state in pending.new_states.items():
-                self.state[param].update(state)
-            for action in pending.actions:
-                action()
+                    raise _RefusedStepError(f"{type(self).__name__}, parameter group {number}: {error}") from None
+            run_uninterrupted(actions)
         return loss
 
-    def _prepare_group(
-        self, number: int, params: list[Any], grads: list[Any], grad_scale: float, pending: _Pending
-    ) -> None:
+    def _prepare_group(self, number: int, params: list[Any], grads: list[Any], grad_scale: float) -> list[Action]:
+        """The group's step, checked and built. Nothing has changed yet."""
         group, signature = self.param_groups[number], self._signature
         arguments: dict[str, Any] = {
             each.name: None for each in signature.parameters[2:] if each.mutable and each.optional
         }
-        on_device = bool(params) and _counts_on_device(params, group, "step" in signature.names)
+        on_device = _counts_on_device(params, group, "step" in signature.names)
         arguments |= {name: _number(value, on_device) for name, value in self.update_arguments(group).items()}
         if "grad_scale" in signature.names:
             arguments["grad_scale"] = grad_scale
+        step = _GroupStep(number, arguments, self.state_names(group), on_device)
         states: list[State] = list(map(self._state_index().get, map(id, params), repeat({})))
+        if not self._irregular.get(number):
+            with suppress(ArgumentError, KeyError):  # the usual step has no time to look at each tensor first
+                return self._prepare_lists(step, params, grads, states)
+        return self._prepare_items(step, params, grads, states)
+
+    def _prepare_lists(
+        self,
+        step: _GroupStep,
+        params: Sequence[Any],
+        grads: Sequence[Any],
+        states: Sequence[State],
+        is_first_step: Sequence[bool] = (),
+        ahead: Sequence[int] = (),
+    ) -> list[Action]:
+        """It raises KeyError for state that is missing or out of place."""
+        signature = self._signature
         mastered = list(map(contains, states, repeat("master")))
-        if self.master_weights:
+        if self.master_weights and not all(mastered):
             mastered = [has or param.dtype.itemsize < 4 for has, param in zip(mastered, params, strict=True)]
+        actions: list[Action] = []
         # An optional argument is there for a whole call or not at all.
         kinds = set(mastered)
         for has_master in kinds:
-            chosen: list[list[Any]] = [params, grads, states]
+            chosen: list[Any] = [params, grads, states, is_first_step, ahead]
             if len(kinds) > 1:
-                chosen = [list(compress(each, (flag == has_master for flag in mastered))) for each in chosen]
-            names = self.state_names(group) + ["master"] * has_master + ["step"] * ("step" in signature.names)
-            columns = self._columns(chosen[0], chosen[2], names, group, pending)
+                chosen = [list(compress(each, map(is_, mastered, repeat(has_master)))) for each in chosen]
+            names = step.names + ["master"] * has_master + ["step"] * ("step" in signature.names)
+            columns: dict[str, Any] = {name: list(map(itemgetter(name), chosen[2])) for name in names}
+            advance: list[Action] = []
             if "step" in columns:
-                counts = self._counts_of(number, has_master, chosen[0], chosen[2], columns["step"], on_device)
-                columns["step"] = counts.upcoming()
-                pending.actions.append(counts.advance)
+                on_device, counts = self._step_counts[step.number]
+                if on_device != step.counts_on_device or not (found := counts.next_step(columns["step"], chosen[4])):
+                    raise KeyError("step")
+                columns["step"], advance = found
             if "first_step" in signature.names:
-                own = set(names) - {"master"}
-                columns["first_step"] = bool(own and pending.new_states) and [
-                    own.isdisjoint(self.state.get(param, ())) for param in chosen[0]
-                ]
-            values = signature.bind((chosen[0], chosen[1]), arguments | columns)
-            pending.actions.append(self._op._dispatcher.prepare(values, FIRST_TENSOR))  # no graph holds state
+                columns["first_step"] = any(chosen[3]) and chosen[3]
+            values = signature.bind((chosen[0], chosen[1]), step.arguments | columns)
+            if has_master:
+                actions += self._master_steps.prepare(values, may_fuse=not torch._C._len_torch_dispatch_stack())
+            else:
+                actions.append(self._op._dispatcher.prepare(values))
+            actions += advance
+        return actions
 
-    def _counts_of(
-        self, number: int, has_master: bool, params: list[Any], states: list[State], steps: list[Any], on_device: bool
-    ) -> StepCounts | DeviceStepCounts:
-        counts = self._step_counts.get((number, has_master))
-        if counts and isinstance(counts, DeviceStepCounts) == on_device and counts.choose(steps):
-            return counts
-        if on_device:
-            counts = DeviceStepCounts(states, params[0].device)
-        else:  # with those that have no gradient now, as an expert that no token chose will have one again
-            stepping, index = set(map(id, params)), self._state_index()
-            idle = (
-                index.get(id(param), {}) for param in self.param_groups[number]["params"] if id(param) not in stepping
-            )
-            counts = StepCounts(states + [own for own in idle if "step" in own and ("master" in own) == has_master])
-        counts.choose([state["step"] for state in states])
-        self._step_counts[number, has_master] = counts
-        return counts
+    def _prepare_items(
+        self, step: _GroupStep, params: list[Any], grads: list[Any], states: list[State]
+    ) -> list[Action]:
+        """For a step that makes state, and for all that torch takes and one call with lists does not."""
+        own = {*step.names, *["step"] * ("step" in self._signature.names)} - {"master"}
+        copies: dict[int, State] = {}
+        listed: Counter[int] = Counter()
+        items = []
+        for param, grad, state in zip(params, grads, states, strict=True):
+            # torch's SGD has None for a momentum that has not begun.
+            copy = copies.setdefault(id(param), {name: value for name, value in state.items() if value is not None})
+            items.append(Item(param, grad, copy, bool(own) and own.isdisjoint(copy), listed[id(param)]))
+            listed[id(param)] += 1
+        updates = [self._plain_update(step.arguments, item) for item in items]
+        self._complete(step, [pair for pair in zip(items, updates, strict=True) if not pair[0].ahead])
 
-    def _columns(
-        self, params: list[Any], states: list[State], names: list[str], group: dict[str, Any], pending: _Pending
-    ) -> dict[str, Any]:
-        """Each name's value in every state. A state that lacks one is replaced, in `states`, by a fuller copy."""
-        columns = {}
-        for name in names:
-            try:
-                columns[name] = list(map(itemgetter(name), states))
-            except KeyError:
-                lacking = [n for n, state in enumerate(states) if name not in state]
-                owners = [params[n] for n in lacking]
-                values: list[Any] = [0] * len(owners)
-                if name != "step":
-                    initial = owners if name == "master" else [self.initial_value(name, group)] * len(owners)
-                    values = _memory.new_state(owners, list(map(self._dtype, owners)), initial)
-                for n, value in zip(lacking, values, strict=True):
-                    states[n] = pending.new_states[params[n]] = {**states[n], name: value}
-                columns[name] = [state[name] for state in states]
-        return columns
+        actions: list[Action] = []
+        parts = 0
+        for update, run in groupby(zip(items, updates, strict=True), itemgetter(1)):
+            if update:
+                actions += [partial(self._step_plainly, update, step, item) for item, _ in run]
+                continue
+            for before, part in launches([item for item, _ in run], [*step.names, "master"]):
+                actions += before + self._prepare_lists(step, *map(list, zip(*part, strict=True)))
+                parts += 1
+        self._irregular[step.number] = parts > 1 or any(updates) or any(param.is_complex() for param in params)
+        return [*actions, partial(self._store, items)]
+
+    def _complete(self, step: _GroupStep, items: list[tuple[Item, Any]]) -> None:
+        """Gives each item's state what it lacks, and a step count that can be advanced."""
+        group = self.param_groups[step.number]
+        for name in dict.fromkeys([*step.names, "master"]):
+            lacking = [(item, update) for item, update in items if name not in item.state]
+            if name not in step.names:
+                lacking = [each for each in lacking if self.master_weights and each[0].param.dtype.itemsize < 4]
+            elif "first_step" in self._signature.names:  # torch's code begins such state itself, perhaps sparse
+                lacking = [each for each in lacking if not each[1]]
+            owners = [item.param for item, _ in lacking]
+            for param in owners:
+                if not is_dense(param):
+                    raise ArgumentError(f"a parameter is sparse or nested, and so cannot have a dense {name!r}.")
+            if owners:
+                initial = owners if name == "master" else [self.initial_value(name, group)] * len(owners)
+                made = _memory.new_state(owners, list(map(self._dtype, owners)), initial)
+                for (item, _), value in zip(lacking, made, strict=True):
+                    item.state[name] = value
+        if "step" not in self._signature.names:
+            return
+        states = [item.state for item, _ in items]
+        shared = [is_shared(state.setdefault("step", 0)) for state in states]
+        _, counts = self._step_counts.get(step.number, (False, None))
+        if step.counts_on_device or any(shared):
+            counts = SeparateStepCounts(states, items[0][0].param.device if step.counts_on_device else _CPU)
+        else:
+            counts = counts if isinstance(counts, StepCounts) else StepCounts(2 * len(group["params"]))
+            counts.gather(states)
+        self._step_counts[step.number] = step.counts_on_device, counts
+
+    def _step_plainly(self, update: Callable[[Any, Any], None], step: _GroupStep, item: Item) -> None:
+        param, master, scale = item.param, item.state.get("master"), step.arguments["grad_scale"]
+        grad = item.grad.to(self._dtype(param) if master is None else master.dtype)
+        if master is not None:
+            _refresh_masters([param], [master])
+        update(param if master is None else master, grad if scale == 1 else grad * scale)
+        if master is not None:
+            param.copy_(master)
+
+    def _store(self, items: list[Item]) -> None:
+        for item in items:
+            if item.state:
+                self.state[item.param].update(item.state)
 
     def _state_index(self) -> dict[int, State]:
         """`self.state` by id. A tensor's own hash is a Python function, and would cost a tenth of a step."""
@@ -224,29 +310,26 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _adopt(self, states: dict[torch.Tensor, State]) -> None:
         """Make these the parameters' states, as copies. torch would round float32 to a 16-bit parameter's dtype."""
-        found = [
-            (param, name, value)
-            for param, state in states.items()
-            for name, value in state.items()
-            if name != "step" and isinstance(value, torch.Tensor) and value.shape == param.shape
-        ]
-        dtypes = [
-            torch.float32 if value.dtype == torch.float32 and param.dtype.itemsize < 4 else self._dtype(param)
-            for param, _, value in found
-        ]
-        copies = _memory.new_state([each[0] for each in found], dtypes, [each[2] for each in found])
-        for (param, name, _), copy in zip(found, copies, strict=True):
+        dense = []
+        for param, state in states.items():
+            for name, value in state.items():
+                if not isinstance(value, torch.Tensor):
+                    continue
+                is_wide = value.dtype == torch.float32 and param.dtype.itemsize < 4
+                dtype = torch.float32 if is_wide else self._dtype(param)
+                if name == "step":  # which torch has put on its device, and would share with its source
+                    self.state[param][name] = self.state[param][name].detach().clone()
+                elif not (is_dense(value) and is_dense(param)):
+                    self.state[param][name] = value.to(param.device, dtype, copy=True)
+                elif value.shape == param.shape:
+                    dense.append((param, name, value, dtype))
+        copies = _memory.new_state(*([each[field] for each in dense] for field in (0, 3, 2)))
+        for (param, name, _, _), copy in zip(dense, copies, strict=True):
             self.state[param][name] = copy
 
-    def state_dict(self) -> dict[str, Any]:
-        saved = super().state_dict()
-        # Some formats refuse tensors that share memory, as the step counts do.
-        for key, state in saved["state"].items():
-            if isinstance(state, dict) and isinstance(state.get("step"), torch.Tensor):
-                saved["state"][key] = {**state, "step": state["step"].clone()}
-        return saved
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.defaults.get("differentiable"):  # a copy would cut the state from its graph
+            return super().load_state_dict(state_dict)
         loading: dict[str, Any] = {}
 
         def restore_dtypes(_: object) -> None:
@@ -273,9 +356,18 @@ class FusedOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._read_op()
+        self._step_supports_amp_scaling &= not self.defaults.get("differentiable")
         for group in self.param_groups:
             for name, default in self.defaults.items():
                 group.setdefault(name, default)
+
+
+def _refresh_masters(params: Sequence[Any], masters: Sequence[Any]) -> None:
+    for param, master in zip(params, masters, strict=True):
+        rounded = master.to(param.dtype)
+        is_readable = type(master) is torch.Tensor and master.is_cpu and not torch._C._len_torch_dispatch_stack()
+        if not (is_readable and torch.equal(rounded, param)):
+            master.copy_(torch.where(rounded == param, master, param))
 
 
 def _with_gradients(params: list[Any]) -> tuple[list[Any], list[Any]]:

@@ -9,6 +9,7 @@ import torch
 from opkiln._adapters.torch import is_sharded
 from opkiln._errors import ArgumentError
 from opkiln._sum_of_squares import sum_of_squares
+from opkiln.optim._items import as_real, is_dense
 
 
 def _across_shards(total: float, grad: Any) -> float:
@@ -24,8 +25,17 @@ def _across_shards(total: float, grad: Any) -> float:
     return float(summed)
 
 
+def _real_values(grad: Any) -> Any:
+    values = grad if is_dense(grad) else (grad.coalesce() if grad.is_sparse else grad).values()
+    return as_real(values.resolve_conj())
+
+
 def total_norm(grads: Sequence[Any]) -> float:
-    squares = sum_of_squares([grad._local_tensor if is_sharded(grad) else grad for grad in grads])
+    local = [grad._local_tensor if is_sharded(grad) else grad for grad in grads]
+    try:
+        squares = sum_of_squares(local)
+    except ArgumentError:  # the usual step has no time to look at each gradient first
+        squares = sum_of_squares(list(map(_real_values, local)))
     # One read for each device and placement, as each read waits for the device.
     groups: dict[Hashable, tuple[Any, list[torch.Tensor]]] = {}
     for grad, square in zip(grads, squares, strict=True):

@@ -46,6 +46,8 @@ def new_state(
     """A tensor laid out like each parameter, holding a value: a number, or a copy of a tensor."""
     with torch.no_grad():
         return [
-            tensor.copy_(value) if isinstance(value, torch.Tensor) else tensor.fill_(value)
+            tensor.copy_(value)
+            if isinstance(value, torch.Tensor)
+            else tensor.fill_(complex(value, value) if tensor.is_complex() else value)
             for tensor, value in zip(list(_empty_like(params, dtypes)), values, strict=True)
         ]

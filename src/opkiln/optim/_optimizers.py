@@ -2,12 +2,16 @@
 
 import inspect
 import math
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.optim.adagrad import adagrad
+from torch.optim.sgd import sgd
 
 from opkiln._errors import ArgumentError
 from opkiln.optim._base import FusedOptimizer
+from opkiln.optim._items import Item, is_dense
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -20,8 +24,15 @@ def _with_full_signature(cls: _Class) -> _Class:
     return cls
 
 
+def _torchs_options(arguments: dict[str, Any], item: Item, *names: str) -> dict[str, Any]:
+    if arguments["weight_decay"] and item.grad.is_sparse and not item.param.is_sparse:  # torch would raise part-way
+        raise ArgumentError("weight_decay option is not compatible with sparse gradients. Set it to 0 in their group.")
+    options = {name: arguments[name] for name in ("lr", "weight_decay", "maximize", *names)}
+    return {**options, "foreach": False, "has_sparse_grad": item.grad.is_sparse}
+
+
 class _AdamFamily(FusedOptimizer):
-    update = "adam_step"
+    update = _torchs_update = "adam_step"
     _decoupled: bool
 
     def update_arguments(self, group: dict[str, Any]) -> dict[str, Any]:
@@ -47,9 +58,15 @@ class AdamW(_AdamFamily, torch.optim.AdamW):
 
 @_with_full_signature
 class Adagrad(FusedOptimizer, torch.optim.Adagrad):
-    """A drop-in for torch.optim.Adagrad, for dense gradients."""
+    """A drop-in for torch.optim.Adagrad."""
 
-    update = "adagrad_step"
+    update = _torchs_update = "adagrad_step"
+
+    def _plain_update(self, arguments: dict[str, Any], item: Item) -> Callable[[Any, Any], None] | None:
+        if not item.grad.is_sparse or not self._has_torchs_step():
+            return None
+        options, state = _torchs_options(arguments, item, "lr_decay", "eps"), item.state
+        return lambda value, grad: adagrad([value], [grad], [state["sum"]], [state["step"]], **options)
 
     def initial_value(self, name: str, group: dict[str, Any]) -> float:
         return float(self.defaults["initial_accumulator_value"])
@@ -57,9 +74,22 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
 
 @_with_full_signature
 class SGD(FusedOptimizer, torch.optim.SGD):
-    """A drop-in for torch.optim.SGD, for dense gradients."""
+    """A drop-in for torch.optim.SGD."""
 
-    update = "sgd_step"
+    update = _torchs_update = "sgd_step"
+
+    def _plain_update(self, arguments: dict[str, Any], item: Item) -> Callable[[Any, Any], None] | None:
+        if (is_dense(item.param) and is_dense(item.grad) and not item.param.is_conj()) or not self._has_torchs_step():
+            return None
+        options = _torchs_options(arguments, item, "momentum", "dampening", "nesterov")
+        buffers = [item.state.get("momentum_buffer")]
+
+        def update(value: Any, grad: Any) -> None:
+            sgd([value], [grad], buffers, **options)
+            if options["momentum"]:
+                item.state["momentum_buffer"] = buffers[0]
+
+        return update
 
     def state_names(self, group: dict[str, Any]) -> list[str]:
         return ["momentum_buffer"] if group["momentum"] else []
