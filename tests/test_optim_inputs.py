@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 
@@ -156,6 +157,35 @@ def test_a_sparse_step_that_torch_refuses_changes_nothing(name):
         getattr(optim, name)(params, weight_decay=0.1).step()
     assert isinstance(caught.value, opkiln.ArgumentError)
     assert [each.tolist() for each in params] == [[1] * 3] * 2
+
+
+def test_parameters_on_the_meta_device_do_not_stop_the_others():
+    params = [torch.ones(3), torch.ones(3, device="meta"), torch.ones(3)]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optim.SGD(params, lr=0.5).step()
+    assert params[0].tolist() == params[2].tolist() == [0.5] * 3
+
+
+def test_two_parameters_may_have_one_state():
+    found, grad = [], torch.randn(5)
+    for home, dtype in ((optim, torch.float32), (torch.optim, torch.float64)):
+        params = [torch.ones(5, dtype=dtype) for _ in range(2)]
+        params[0].grad, params[1].grad = grad.to(dtype), grad.to(dtype) * 2
+        optimizer = home.Adam(params, lr=0.1)
+        optimizer.step()
+        optimizer.state[params[1]] = optimizer.state[params[0]]
+        optimizer.step()
+        optimizer.step()
+        found.append(torch.stack(params))
+    assert_matches(*found)
+
+
+def test_a_rate_from_numpy_and_a_flag_of_none():
+    param = torch.ones(3)
+    param.grad = torch.ones(3)
+    optim.SGD([param], lr=np.array(0.5), maximize=None).step()
+    assert param.tolist() == [0.5] * 3
 
 
 def test_a_momentum_of_none_has_not_begun():

@@ -8,6 +8,7 @@ from itertools import chain, compress, groupby, repeat
 from operator import attrgetter, contains, is_, is_not, itemgetter
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 
 from opkiln import _registry
@@ -93,6 +94,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
         self._op = op
         self._signature = op._definition.signature
+        self._flags = [each.name for each in parameters if (each.role, each.kind) == ("scalar", "bool") and not each.optional]
         self._master_steps = MasterSteps(op, _refresh_masters)
         self._step_counts: dict[int, tuple[bool, StepCounts | SeparateStepCounts]] = {}
         self._irregular: dict[int, bool] = {}  # whether a group's last step needed more than its lists as they are
@@ -176,6 +178,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         }
         on_device = _counts_on_device(params, group, "step" in signature.names)
         arguments |= {name: _number(value, on_device) for name, value in self.update_arguments(group).items()}
+        arguments |= {name: False for name in self._flags if arguments.get(name, False) is None}  # as torch reads it
         if "grad_scale" in signature.names:
             arguments["grad_scale"] = grad_scale
         step = _GroupStep(number, arguments, self.state_names(group), on_device)
@@ -233,10 +236,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         listed: Counter[int] = Counter()
         items = []
         for param, grad, state in zip(params, grads, states, strict=True):
+            key = id(state or param)  # two parameters may have one state
             # torch's SGD has None for a momentum that has not begun.
-            copy = copies.setdefault(id(param), {name: value for name, value in state.items() if value is not None})
-            items.append(Item(param, grad, copy, bool(own) and own.isdisjoint(copy), listed[id(param)]))
-            listed[id(param)] += 1
+            copy = copies.setdefault(key, {name: value for name, value in state.items() if value is not None})
+            items.append(Item(param, grad, copy, bool(own) and own.isdisjoint(copy), listed[key]))
+            listed[key] += 1
         updates = [self._plain_update(step.arguments, item) for item in items]
         self._complete(step, [pair for pair in zip(items, updates, strict=True) if not pair[0].ahead])
 
@@ -320,7 +324,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 if name == "step":  # which torch has put on its device, and would share with its source
                     self.state[param][name] = self.state[param][name].detach().clone()
                 elif not (is_dense(value) and is_dense(param)):
-                    self.state[param][name] = value.to(param.device, dtype, copy=True)
+                    self.state[param][name] = value.to(param.device, dtype).clone()
                 elif value.shape == param.shape:
                     dense.append((param, name, value, dtype))
         copies = _memory.new_state(*([each[field] for each in dense] for field in (0, 3, 2)))
@@ -396,6 +400,8 @@ def _counts_on_device(params: list[Any], group: dict[str, Any], counts_steps: bo
 
 def _number(value: Any, stays_on_device: bool) -> Any:
     """torch lets a rate be a tensor with one element, of any shape."""
+    if isinstance(value, np.ndarray) and value.size == 1:
+        return value.item()
     if not isinstance(value, torch.Tensor) or value.numel() != 1:
         return value
     return value.view(()) if stays_on_device and not value.is_cpu else value.item()

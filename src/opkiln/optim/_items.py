@@ -19,7 +19,7 @@ class Item(NamedTuple):
     grad: Any
     state: dict[str, Any]
     is_first_step: bool
-    ahead: int  # how often the group has listed this parameter before
+    ahead: int  # how often the group has listed this state before
 
 
 def is_dense(tensor: Any) -> bool:
@@ -32,10 +32,10 @@ def as_real(value: Any) -> Any:
     return torch.view_as_real(value) if is_complex else value
 
 
-def _in_real_numbers(item: Item) -> Item:
+def _in_real_numbers(item: Item, states: dict[int, dict[str, Any]]) -> Item:
     if not item.param.is_complex():
         return item
-    state = {name: as_real(value) for name, value in item.state.items()}
+    state = states.setdefault(id(item.state), {name: as_real(value) for name, value in item.state.items()})
     return item._replace(param=as_real(item.param), grad=as_real(item.grad.resolve_conj()), state=state)
 
 
@@ -44,8 +44,10 @@ def _clash(items: Sequence[Item], names: Sequence[str]) -> list[int] | None:
     seen: dict[int, int] = {}
     found: list[tuple[Any, bool, int]] = []
     for number, item in enumerate(items):
-        if seen.setdefault(id(item.param), number) != number:  # even if it is empty, for its step count's sake
-            return [seen[id(item.param)], number]
+        if seen.setdefault(id(item.state), number) != number:  # even if it is empty, for its step count's sake
+            return [seen[id(item.state)], number]
+        if item.param.is_meta != items[0].param.is_meta:
+            return [0, number]
         written = [item.param, *(item.state[name] for name in names if name in item.state)]
         found += [(item.grad, False, number), *((each, True, number) for each in written)]
     tensors, is_written, owners = zip(*found, strict=True)
@@ -56,7 +58,8 @@ def _clash(items: Sequence[Item], names: Sequence[str]) -> list[int] | None:
 
 def launches(items: list[Item], names: Sequence[str]) -> Iterator[tuple[list[Action], list[Item]]]:
     """The items in order, cut where they share memory, each part with what must be done before it."""
-    waiting = [list(map(_in_real_numbers, items))] if items else []
+    real_states: dict[int, dict[str, Any]] = {}
+    waiting = [[_in_real_numbers(item, real_states) for item in items]]
     while waiting:
         part = waiting.pop()
         if (clash := _clash(part, names)) is None:

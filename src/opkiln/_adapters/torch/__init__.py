@@ -206,7 +206,9 @@ class TorchAdapter(Adapter):
         from opkiln._adapters.torch import operators
 
         if _PLAIN_TYPES.issuperset(map(type, tensors)) and not _jit_tracing():
-            dispatcher.checked(values)  # its errors name the argument, which a schema's would not
+            checked = dispatcher.checked(values)  # its errors name the argument, which a schema's would not
+            if len({arguments.device == "meta" for arguments, _ in checked}) > 1:  # torch would compute none of them
+                raise ArgumentError("only some items of the lists are on the meta device. Pass those in another call.")
         return partial(
             operators.call, dispatcher, [each.item() if isinstance(each, np.generic) else each for each in values]
         )
