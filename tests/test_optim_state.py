@@ -176,6 +176,18 @@ def test_a_step_invalidates_graphs_that_saved_its_state(kind, is_replaced):
                 loss.backward()
 
 
+def test_tensors_with_no_version_are_stepped():
+    with torch.inference_mode():
+        params = [torch.ones(3), torch.ones(3)]
+    params[1].data = torch.ones(3)  # no longer an inference tensor, and still without a version
+    params[0].grad = params[1].grad = torch.ones(3)
+    optimizer = optim.SGD(params, lr=0.25)
+    with torch.inference_mode():
+        optimizer.step()
+    optimizer.step()
+    assert [each.tolist() for each in params] == [[0.5] * 3] * 2
+
+
 def test_the_moments_of_a_parameter_with_no_gradient_stay_valid():
     params, weight = parameters(), torch.ones((), requires_grad=True)
     optimizer = optim.AdamW(params)

@@ -10,7 +10,7 @@
 
 /* The fields of the named tuples in _runtime/tables.py, which says what they mean. */
 enum { EXCHANGE_API, EXCHANGE_TENSOR, EXCHANGE_PARAMETER, EXCHANGE_IS_RECORDING, EXCHANGE_PLACES, EXCHANGE_FIND_PLACE,
-       EXCHANGE_STORAGE_OFFSET, EXCHANGE_STORAGE_BYTES, EXCHANGE_IS_NEGATED };
+       EXCHANGE_STORAGE_OFFSET, EXCHANGE_STORAGE_BYTES, EXCHANGE_IS_NEGATED, EXCHANGE_VERSION, EXCHANGE_BUMP_VERSION };
 enum { VIEW_DTYPE, VIEW_PLACE, VIEW_ADDRESS, VIEW_SIZES, VIEW_STRIDES, VIEW_STRIDE_BYTES, VIEW_NEEDS_GRADIENT, VIEW_READ_ONLY };
 enum { READER_READ, READER_READ_WATCHED, READER_ADDRESS, READER_MARK_WRITTEN, READER_WATCHERS, READER_IS_PROFILING, READER_EXCHANGE };
 enum { LAUNCHER_REFUSAL, LAUNCHER_THREADS, LAUNCHER_TEAM, LAUNCHER_TEAM_THREAD, LAUNCHER_DEVICE };
@@ -71,6 +71,7 @@ bool use_reader(batch *b, PyObject *reader, bool guarded);
 bool read_tensor(batch *b, PyObject *object, bool guarded, okl_tensor *tensor, tensor_facts *facts);
 enum { WARMED_TOGETHER = 32 };
 void warm_tensors(batch *b, PyObject *objects, Py_ssize_t first);
+bool mark_written(batch *b);
 bool read_address(batch *b, PyObject *object, char **address);
 bool read_sizes(batch *b, PyObject *sizes, okl_tensor *tensor);
 bool read_number(int role, PyObject *number, okl_word *word);

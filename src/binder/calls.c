@@ -167,8 +167,7 @@ static PyObject *result_of(const batch *b, Py_ssize_t number) {
 
 /* Does the work, and gives the results as the op's function returns them. */
 static PyObject *launched(batch *b) {
-    PyObject *mark_written = field(b->reader, READER_MARK_WRITTEN);
-    if (b->written && !hold(b, PyObject_CallFunctionObjArgs(mark_written, b->written, NULL))) return 0;
+    if (b->written && !mark_written(b)) return 0;
     if (!launch_items(b)) return 0;
     if (!b->returns_tuple) return b->result_count ? result_of(b, 0) : Py_NewRef(Py_None);
     PyObject *results = hold(b, PyTuple_New(b->result_count));

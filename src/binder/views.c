@@ -30,6 +30,8 @@ static struct exchange {
     int (*view_of)(PyObject *, dl_tensor *);
     int32_t (*storage_offset)(void *tensor, int64_t *elements), (*storage_bytes)(void *tensor, int64_t *bytes);
     bool (*is_negated)(void *tensor);
+    void *const *(*version)(void *tensor); /* a handle, which is null where an inference tensor has none */
+    void (*bump_version)(void *tensor);
 } torch;
 
 static PyObject *requires_grad, *implementation;
@@ -45,7 +47,8 @@ static bool unpack(PyObject *exchange) {
             Py_NewRef(exchange), field(exchange, EXCHANGE_TENSOR), field(exchange, EXCHANGE_PARAMETER),
             field(exchange, EXCHANGE_IS_RECORDING), api->major == 1 ? api->view_of : 0,
             PyLong_AsVoidPtr(field(exchange, EXCHANGE_STORAGE_OFFSET)), PyLong_AsVoidPtr(field(exchange, EXCHANGE_STORAGE_BYTES)),
-            PyLong_AsVoidPtr(field(exchange, EXCHANGE_IS_NEGATED))};
+            PyLong_AsVoidPtr(field(exchange, EXCHANGE_IS_NEGATED)), PyLong_AsVoidPtr(field(exchange, EXCHANGE_VERSION)),
+            PyLong_AsVoidPtr(field(exchange, EXCHANGE_BUMP_VERSION))};
     return api;
 }
 
@@ -115,6 +118,26 @@ void warm_tensors(batch *b, PyObject *objects, Py_ssize_t first) {
         const char *storage = ((char **)pointers[n])[2]; /* a guess: if torch moves it, only this hint is wasted */
         __builtin_prefetch(storage), __builtin_prefetch(storage + 64);
     }
+}
+
+/* Tells autograd of the writes. Through Python, that would be a tenth of an optimizer's step over small tensors. */
+bool mark_written(batch *b) {
+    const Py_ssize_t total = PyList_Size(b->written);
+    int64_t *pointers = room_for(b, (total + 1) * sizeof *pointers);
+    if (!pointers) return false;
+    for (Py_ssize_t n = 0; n < total; n++) {
+        PyObject *object = PyList_GetItem(b->written, n);
+        if (!is_plain(b, object) || !torch.version || !torch.bump_version)
+            return hold(b, PyObject_CallFunctionObjArgs(field(b->reader, READER_MARK_WRITTEN), b->written, NULL));
+        if (!take_integer(PyObject_GetAttr(object, implementation), &pointers[n])) return false;
+    }
+    for (Py_ssize_t first = 0; first < total; first += WARMED_TOGETHER) { /* so that the waits for memory overlap */
+        const Py_ssize_t end = total - first < WARMED_TOGETHER ? total : first + WARMED_TOGETHER;
+        for (Py_ssize_t n = first; n < end; n++) __builtin_prefetch(*torch.version(&pointers[n]), 1);
+        for (Py_ssize_t n = first; n < end; n++)
+            if (*torch.version(&pointers[n])) torch.bump_version(&pointers[n]); /* which would throw without one */
+    }
+    return true;
 }
 
 bool read_address(batch *b, PyObject *object, char **address) {

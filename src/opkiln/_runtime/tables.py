@@ -36,6 +36,8 @@ class Exchange(NamedTuple):
     storage_offset: int  # the addresses of three functions in torch's library
     storage_bytes: int
     is_negated: int
+    version: int  # and of two more, or 0 where it lacks them
+    bump_version: int
 
 
 class Reader(NamedTuple):

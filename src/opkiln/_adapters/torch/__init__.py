@@ -36,6 +36,8 @@ _empty_on_cpu = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
 _WATCHERS = (_dispatch_modes, 0, _transforms_active, False, _jit_tracing, False, _forward_mode_level, -1)
 # Two functions of torch's stable C ABI, and at::native::is_neg.
 _GUARDS = ("aoti_torch_get_storage_offset", "aoti_torch_get_storage_size", "_ZN2at6native6is_negERKNS_6TensorE")
+# torch::autograd::impl's version_counter and bump_version.
+_VERSIONS = [f"_ZN5torch8autograd4impl{name}ERKN2at6TensorE" for name in ("15version_counter", "12bump_version")]
 
 
 def _is_symbolic(tensor: Any) -> bool:
@@ -95,6 +97,7 @@ def _exchange() -> Exchange | None:
     functions = [_machine.loaded_symbol(library, name) for name in _GUARDS]
     if type(api).__name__ != "PyCapsule" or not all(functions):
         return None
+    functions += [_machine.loaded_symbol(library, name) or 0 for name in _VERSIONS]
     return Exchange(api, _Tensor, _Parameter, _grad_enabled, {}, _find_place, *functions)  # type: ignore[arg-type]
 
 
