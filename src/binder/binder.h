@@ -47,6 +47,7 @@ typedef struct {
     item *first, *last;
     int64_t last_layout_words, elements;
     PyObject *outputs, *written; /* lists */
+    int64_t *written_handles, handle_count; /* of the written tensors that are not in that list */
     Py_ssize_t count, result_count;
     bool has_lists, returns_tuple;
 } batch;
@@ -55,6 +56,7 @@ typedef struct {
     int64_t place; /* a number for its device */
     int32_t dtype;
     bool needs_gradient, is_read_only;
+    int64_t handle; /* for torch's library, if that can advance its version; else 0 */
 } tensor_facts;
 
 /* batch.c */

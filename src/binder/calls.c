@@ -19,6 +19,7 @@ typedef struct {
     } key, entry_key;
     PyObject *objects[MOST_PARAMETERS], *entry;
     okl_tensor inputs[MOST_PARAMETERS];
+    int64_t handles[MOST_PARAMETERS];
     okl_word scalars[MOST_PARAMETERS];
     int64_t places[MOST_PARAMETERS];
     int32_t input_count, scalar_count;
@@ -95,7 +96,7 @@ static bool read_item(batch *b, reading *r, Py_ssize_t number, bool only_lists) 
         } else {
             if (!read_tensor(b, r->objects[slot] = value, true, &r->inputs[slot], &facts)) return false;
             if (role == WRITTEN_TENSOR && facts.is_read_only) return false;
-            *key = 2 * facts.dtype + facts.needs_gradient, r->places[slot] = facts.place;
+            *key = 2 * facts.dtype + facts.needs_gradient, r->places[slot] = facts.place, r->handles[slot] = facts.handle;
         }
     }
     for (int32_t n = 1; n < r->input_count; n++)
@@ -127,7 +128,9 @@ static bool note_accesses(batch *b, const reading *r, const okl_descriptor *call
     for (int32_t n = 0; copies && n < r->input_count; n++) {
         copies[n] = r->inputs[n];
         accesses[n] = (okl_access){.tensor = &copies[n], .is_written = call->buffers[n].written};
-        if (accesses[n].is_written && tracked >> n & 1 && PyList_Append(b->written, r->objects[n])) return false;
+        if (!accesses[n].is_written || !(tracked >> n & 1)) continue;
+        if (r->handles[n]) b->written_handles[b->handle_count++] = r->handles[n];
+        else if (PyList_Append(b->written, r->objects[n])) return false;
     }
     return copies;
 }
@@ -144,6 +147,7 @@ static bool add_items(batch *b, reading *r, uint64_t tracked) {
     for (int32_t n = 0; n < call->input_count && !accesses; n++) {
         if (!call->buffers[n].written) continue;
         if (!(b->written = hold(b, PyList_New(0))) || !(accesses = room_for(b, 2 * b->count * call->input_count * sizeof *accesses))) return false;
+        if (!(b->written_handles = room_for(b, b->count * call->input_count * sizeof(int64_t)))) return false;
     }
     for (Py_ssize_t number = 0; number < b->count; number++) {
         if (number && !(read_item(b, r, number, true) && find_entry(b, r))) return false;

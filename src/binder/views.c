@@ -30,7 +30,7 @@ static struct exchange {
     int (*view_of)(PyObject *, dl_tensor *);
     int32_t (*storage_offset)(void *tensor, int64_t *elements), (*storage_bytes)(void *tensor, int64_t *bytes);
     bool (*is_negated)(void *tensor);
-    void *const *(*version)(void *tensor); /* a handle, which is null where an inference tensor has none */
+    void *const *(*version)(void *tensor); /* points at a pointer, which is null where an inference tensor has none */
     void (*bump_version)(void *tensor);
 } torch;
 
@@ -78,9 +78,10 @@ static int64_t *axes_for(batch *b, okl_tensor *tensor, Py_ssize_t rank) {
 
 /* DLPack tells neither of a negated view, nor of a storage that was freed or shrunk. Asking from Python would cost as
  * much as all else, so this asks torch's library, whose handle to a tensor points at what `_cdata` is. */
-static bool holds_its_values(PyObject *object, const okl_tensor *tensor) {
+static bool holds_its_values(PyObject *object, const okl_tensor *tensor, tensor_facts *facts) {
     int64_t pointer, offset, bytes, reach = tensor->element_size;
     if (!take_integer(PyObject_GetAttr(object, implementation), &pointer) || torch.is_negated(&pointer)) return false;
+    if (torch.version && torch.bump_version) facts->handle = pointer;
     if (okl_is_empty(tensor)) return true;
     if (torch.storage_offset(&pointer, &offset) || torch.storage_bytes(&pointer, &bytes)) return false;
     for (int32_t axis = 0; axis < tensor->rank; axis++) reach += (tensor->sizes[axis] - 1) * tensor->strides[axis];
@@ -122,22 +123,14 @@ void warm_tensors(batch *b, PyObject *objects, Py_ssize_t first) {
 
 /* Tells autograd of the writes. Through Python, that would be a tenth of an optimizer's step over small tensors. */
 bool mark_written(batch *b) {
-    const Py_ssize_t total = PyList_Size(b->written);
-    int64_t *pointers = room_for(b, (total + 1) * sizeof *pointers);
-    if (!pointers) return false;
-    for (Py_ssize_t n = 0; n < total; n++) {
-        PyObject *object = PyList_GetItem(b->written, n);
-        if (!is_plain(b, object) || !torch.version || !torch.bump_version)
-            return hold(b, PyObject_CallFunctionObjArgs(field(b->reader, READER_MARK_WRITTEN), b->written, NULL));
-        if (!take_integer(PyObject_GetAttr(object, implementation), &pointers[n])) return false;
+    for (int64_t first = 0; first < b->handle_count; first += WARMED_TOGETHER) { /* so that the waits for memory overlap */
+        int64_t *handles = b->written_handles + first, count = b->handle_count - first;
+        if (count > WARMED_TOGETHER) count = WARMED_TOGETHER;
+        for (int64_t n = 0; n < count; n++) __builtin_prefetch(*torch.version(&handles[n]), 1);
+        for (int64_t n = 0; n < count; n++)
+            if (*torch.version(&handles[n])) torch.bump_version(&handles[n]); /* which would throw without one */
     }
-    for (Py_ssize_t first = 0; first < total; first += WARMED_TOGETHER) { /* so that the waits for memory overlap */
-        const Py_ssize_t end = total - first < WARMED_TOGETHER ? total : first + WARMED_TOGETHER;
-        for (Py_ssize_t n = first; n < end; n++) __builtin_prefetch(*torch.version(&pointers[n]), 1);
-        for (Py_ssize_t n = first; n < end; n++)
-            if (*torch.version(&pointers[n])) torch.bump_version(&pointers[n]); /* which would throw without one */
-    }
-    return true;
+    return !PyList_Size(b->written) || hold(b, PyObject_CallFunctionObjArgs(field(b->reader, READER_MARK_WRITTEN), b->written, NULL));
 }
 
 bool read_address(batch *b, PyObject *object, char **address) {
@@ -152,7 +145,7 @@ bool read_address(batch *b, PyObject *object, char **address) {
 static bool read_exchanged(batch *b, PyObject *object, bool guarded, okl_tensor *tensor, tensor_facts *facts) {
     dl_tensor view;
     if (!is_plain(b, object) || torch.view_of(object, &view)) return false;
-    *facts = (tensor_facts){0, 1, false, false};
+    *facts = (tensor_facts){0, 1, false, false, 0};
     while (dtypes[facts->dtype].kind != view.kind || dtypes[facts->dtype].bits != view.bits)
         if (++facts->dtype == sizeof dtypes / sizeof *dtypes) return false;
     int64_t *words = view.lanes == 1 && (view.strides || !view.rank) ? axes_for(b, tensor, view.rank) : 0;
@@ -164,7 +157,7 @@ static bool read_exchanged(batch *b, PyObject *object, bool guarded, okl_tensor 
     if (!guarded) return view.data;
     const int needs_gradient = b->is_recording ? truth_of(PyObject_GetAttr(object, requires_grad)) : 0;
     facts->needs_gradient = needs_gradient > 0;
-    return needs_gradient >= 0 && holds_its_values(object, tensor);
+    return needs_gradient >= 0 && holds_its_values(object, tensor, facts);
 }
 
 bool read_sizes(batch *b, PyObject *sizes, okl_tensor *tensor) {
@@ -179,7 +172,7 @@ static bool read_view(batch *b, PyObject *view, okl_tensor *tensor, tensor_facts
     const int64_t unit = integer_field(view, VIEW_STRIDE_BYTES);
     for (int32_t axis = 0; axis < tensor->rank; axis++) ((int64_t *)tensor->strides)[axis] = integer_field(strides, axis) * unit;
     *facts = (tensor_facts){integer_field(view, VIEW_PLACE), integer_field(view, VIEW_DTYPE),
-                            field(view, VIEW_NEEDS_GRADIENT) == Py_True, field(view, VIEW_READ_ONLY) == Py_True};
+                            field(view, VIEW_NEEDS_GRADIENT) == Py_True, field(view, VIEW_READ_ONLY) == Py_True, 0};
     tensor->data = PyLong_AsVoidPtr(field(view, VIEW_ADDRESS));
     tensor->element_size = dtypes[facts->dtype].bits / 8;
     return !PyErr_Occurred() && facts->dtype && (tensor->data || okl_is_empty(tensor));

@@ -31,6 +31,7 @@ def losses(model, optimizer, dtype=torch.float32, **options):
         loss.backward()
         optimizer.step()
         history.append(loss.item())
+    assert not getattr(getattr(optimizer, "_master_steps", None), "_lacks_kernel", False)  # which is only slower
     return history
 
 
