@@ -41,7 +41,9 @@ def real(tensor):
 
 def follow(name, options, params, exact, gradient=torch.randn_like):
     """Both are saved and loaded on the way."""
-    ours, theirs = (getattr(home, name)(each, lr=0.1, **options) for home, each in ((optim, params), (torch.optim, exact)))
+    ours, theirs = (
+        getattr(home, name)(each, lr=0.1, **options) for home, each in ((optim, params), (torch.optim, exact))
+    )
     for number in range(4):
         for param, twin in zip(params, exact, strict=True):
             param.grad = gradient(param)
@@ -75,6 +77,19 @@ def test_a_parameter_that_is_listed_twice_takes_two_steps(kind):
     once.step()
     once.step()
     assert torch.equal(*params)
+
+
+@pytest.mark.parametrize(("name", "options"), CASES)
+def test_a_parameter_that_was_put_in_a_second_group(name, options):
+    found, grad = [], torch.randn(5)
+    for home, dtype in ((optim, torch.float32), (torch.optim, torch.float64)):
+        found.append(param := torch.ones(5, dtype=dtype))
+        param.grad = grad.to(dtype)
+        optimizer = getattr(home, name)([param], lr=0.1, **options)
+        optimizer.param_groups.append({**optimizer.param_groups[0], "lr": 0.03})
+        for _ in range(3):
+            optimizer.step()
+    assert_matches(*found, scale=1)
 
 
 def test_a_gradient_may_be_its_own_parameter():

@@ -110,7 +110,9 @@ def test_resuming_keeps_the_bits_in_either_order(model_first):
         other.grad = param.grad
     first.step()
     second.step()
-    torch.testing.assert_close((others, second.state_dict()["state"]), (params, first.state_dict()["state"]), rtol=0, atol=0)
+    torch.testing.assert_close(
+        (others, second.state_dict()["state"]), (params, first.state_dict()["state"]), rtol=0, atol=0
+    )
     assert first.state[params[0]]["step"] == 2
 
 
@@ -222,7 +224,9 @@ def test_a_signal_waits_for_the_whole_step(number, steps_before):
             ours.step()
     finally:
         assert signal.signal(number, before) is signal.default_int_handler
-    torch.testing.assert_close((params, ours.state_dict()["state"]), (twins, undisturbed.state_dict()["state"]), rtol=0, atol=0)
+    torch.testing.assert_close(
+        (params, ours.state_dict()["state"]), (twins, undisturbed.state_dict()["state"]), rtol=0, atol=0
+    )
 
 
 def test_a_launch_that_fails_is_not_counted():
@@ -235,7 +239,6 @@ def test_a_launch_that_fails_is_not_counted():
 
 
 def test_a_step_leaves_a_c_librarys_signal_handler_in_place(tmp_path):
-
 
     seen = []
     before = signal.signal(signal.SIGUSR1, lambda *_: seen.append(1))

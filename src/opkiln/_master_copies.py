@@ -10,6 +10,7 @@ from typing import Any
 from opkiln import _settings
 from opkiln import lang as kl
 from opkiln._dispatch.dispatcher import Dispatcher
+from opkiln._errors import BuildError
 from opkiln._interrupts import Action
 from opkiln._language.definition import Definition, Variant
 from opkiln._op import Op
@@ -39,19 +40,22 @@ def refreshing(update: Definition) -> Op:
     return Op(step, update.weights, update.standard)
 
 
-class _NoKernelError(Exception):
-    pass
-
-
 class _KernelsOnly(Dispatcher):
+    _has_announced = False
+
     def route(self, arguments: Arguments, values: Sequence[Any], takes_vendor: bool) -> Call:
         if not arguments.is_empty and isinstance(reason := self.router.kernel(arguments), str):
-            raise _NoKernelError(reason)
+            raise BuildError(reason)
         return super().route(arguments, values, takes_vendor)
+
+    def announce_once(self, message: str) -> None:
+        if not self._has_announced:
+            self._has_announced = True
+            _settings.announce(message)
 
 
 @functools.cache
-def _dispatcher(update: Definition) -> Dispatcher:
+def _dispatcher(update: Definition) -> _KernelsOnly:
     op = refreshing(update)
     return _KernelsOnly(op, op._definition, {})
 
@@ -65,15 +69,18 @@ class MasterSteps:
 
     def prepare(self, values: Sequence[Any], may_fuse: bool = True) -> list[Action]:
         """The work of a call with lists that has master copies, checked and built."""
-        update = self._update
+        update, reason = self._update, None
         if may_fuse and not self._lacks_kernel and not update._replacements:
             try:
                 return [_dispatcher(update._definition).prepare(values)]
-            except _NoKernelError as error:  # as with an older wheel and no compiler
-                self._lacks_kernel = True
-                _settings.announce(
-                    f"{update.__name__} compares master weights with their parameters in a pass of its own, "
-                    f"which is slower: {error}"
-                )
+            except BuildError as error:  # an older wheel holds only the update's own kernel
+                reason = error
+        prepared = update._dispatcher.prepare(values)
+        if reason:
+            self._lacks_kernel = True
+            _dispatcher(update._definition).announce_once(
+                f"{update.__name__} compares master weights with their parameters in a pass of its own, "
+                f"which is slower: {reason}"
+            )
         masters = values[update._definition.signature.names.index("master")]
-        return [functools.partial(self._refresh, values[0], masters), update._dispatcher.prepare(values)]
+        return [functools.partial(self._refresh, values[0], masters), prepared]

@@ -82,6 +82,14 @@ opkiln.optim.SGD([weight]).step()
 with pytest.raises(RuntimeError, match="modified by an inplace operation"):
     loss.backward()
 
+weight = distribute_tensor(torch.ones(4).bfloat16(), MESH, [Shard(0)])
+weight.grad = torch.ones_like(weight)
+mastered = opkiln.optim.SGD([weight], lr=0.5, master_weights=True)
+mastered.step()
+weight.fill_(3)
+mastered.step()
+assert weight.full_tensor().tolist() == [2.5] * 4
+
 # These need other ranks' data.
 del os.environ["OPKILN_FALLBACK"]
 with pytest.warns(opkiln.FallbackWarning, match="own shards"):

@@ -1,10 +1,13 @@
 """Against DeepSpeed's own cpu_adam, its plain-torch kernels for the NPU, and torch. A fallback would be an error."""
 
+import signal
+
 import pytest
 import torch
 
 import opkiln
 from drop_in.backends import BACKENDS, on
+from intercepting import launching_through
 from support import assert_matches
 
 pytestmark = pytest.mark.deepspeed
@@ -190,6 +193,26 @@ def test_cpu_adagrad_matches_torchs(deepspeed, builders, sparse):
             optimizer.step()
         assert torch.equal(ours.grad.to_dense(), theirs.grad)
     assert_all_match([ours], [theirs])
+
+
+def test_ctrl_c_waits_for_a_step_and_the_step_marks_its_state(deepspeed, builders):
+    params = [torch.nn.Parameter(torch.zeros(4)) for _ in range(2)]
+    params[0].grad = params[1].grad = torch.ones(4)
+    optimizer = deepspeed.ops.lion.DeepSpeedCPULion([{"params": params}], lr=0.5)
+    optimizer.step()
+    state = optimizer.state[params[0]]
+    version = state["exp_avg"]._version
+
+    def interrupted(function, *arguments):
+        signal.raise_signal(signal.SIGINT)
+        return function(*arguments)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with launching_through(interrupted), pytest.raises(KeyboardInterrupt):
+        optimizer.step()
+    signal.signal(signal.SIGINT, before)
+    assert (state["step"], params[0].tolist()) == (2, [-1] * 4)
+    assert state["exp_avg"]._version > version
 
 
 @pytest.mark.parametrize(("dtype", "state"), PAIRS, ids=str)

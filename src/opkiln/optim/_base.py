@@ -19,7 +19,7 @@ from opkiln._op import Op
 from opkiln.optim import _memory
 from opkiln.optim._clipping import total_norm
 from opkiln.optim._items import Item, is_dense, launches
-from opkiln.optim._steps import SeparateStepCounts, StepCounts, is_shared
+from opkiln.optim._steps import SeparateStepCounts, StepCounts, copied_counts, is_shared
 
 State = dict[str, Any]
 _SUPPLIED = ("step", "first_step", "grad_scale")
@@ -94,7 +94,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
         self._op = op
         self._signature = op._definition.signature
-        self._flags = [each.name for each in parameters if (each.role, each.kind) == ("scalar", "bool") and not each.optional]
+        self._flags = [
+            each.name for each in parameters if (each.role, each.kind) == ("scalar", "bool") and not each.optional
+        ]
         self._master_steps = MasterSteps(op, _refresh_masters)
         self._step_counts: dict[int, tuple[bool, StepCounts | SeparateStepCounts]] = {}
         self._irregular: dict[int, bool] = {}  # whether a group's last step needed more than its lists as they are
@@ -161,14 +163,24 @@ class FusedOptimizer(torch.optim.Optimizer):
             if self.max_grad_norm is not None:
                 self.grad_norm = total_norm([grad for _, grads in active for grad in grads]) * abs(grad_scale)
                 grad_scale *= min(self.max_grad_norm / (self.grad_norm + 1e-6), 1.0)
-            actions: list[Action] = []
-            for number, (params, grads) in enumerate(active):
-                try:
-                    actions += self._prepare_group(number, params, grads, grad_scale) if params else ()
-                except ArgumentError as error:
-                    raise _RefusedStepError(f"{type(self).__name__}, parameter group {number}: {error}") from None
+            self._has_looked_at_items = False
+            groups = [(number, *each, grad_scale) for number, each in enumerate(active) if each[0]]
+            actions = [action for group in groups for action in self._checked_group(*group)]
+            if self._has_looked_at_items and _are_linked([params for params, _ in active]):
+                # Each must see the state that the one before leaves.
+                actions = [partial(self._step_group, *group) for group in groups]
             run_uninterrupted(actions)
         return loss
+
+    def _step_group(self, *group: Any) -> None:
+        for action in self._checked_group(*group):
+            action()
+
+    def _checked_group(self, number: int, params: list[Any], grads: list[Any], grad_scale: float) -> list[Action]:
+        try:
+            return self._prepare_group(number, params, grads, grad_scale)
+        except ArgumentError as error:
+            raise _RefusedStepError(f"{type(self).__name__}, parameter group {number}: {error}") from None
 
     def _prepare_group(self, number: int, params: list[Any], grads: list[Any], grad_scale: float) -> list[Action]:
         """The group's step, checked and built. Nothing has changed yet."""
@@ -231,6 +243,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self, step: _GroupStep, params: list[Any], grads: list[Any], states: list[State]
     ) -> list[Action]:
         """For a step that makes state, and for all that torch takes and one call with lists does not."""
+        self._has_looked_at_items = True
         own = {*step.names, *["step"] * ("step" in self._signature.names)} - {"master"}
         copies: dict[int, State] = {}
         listed: Counter[int] = Counter()
@@ -317,19 +330,20 @@ class FusedOptimizer(torch.optim.Optimizer):
         dense = []
         for param, state in states.items():
             for name, value in state.items():
-                if not isinstance(value, torch.Tensor):
+                if name == "step" or not isinstance(value, torch.Tensor):
                     continue
                 is_wide = value.dtype == torch.float32 and param.dtype.itemsize < 4
                 dtype = torch.float32 if is_wide else self._dtype(param)
-                if name == "step":  # which torch has put on its device, and would share with its source
-                    self.state[param][name] = self.state[param][name].detach().clone()
-                elif not (is_dense(value) and is_dense(param)):
+                if not (is_dense(value) and is_dense(param)):
                     self.state[param][name] = value.to(param.device, dtype).clone()
                 elif value.shape == param.shape:
                     dense.append((param, name, value, dtype))
         copies = _memory.new_state(*([each[field] for each in dense] for field in (0, 3, 2)))
         for (param, name, _, _), copy in zip(dense, copies, strict=True):
             self.state[param][name] = copy
+        for number, group in enumerate(self.param_groups):  # torch has put them on their devices, and copied none
+            own = [self.state[param] for param in dict.fromkeys(group["params"]) if states.get(param)]
+            self._step_counts[number] = False, copied_counts(own, 2 * len(group["params"]))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.defaults.get("differentiable"):  # a copy would cut the state from its graph
@@ -372,6 +386,12 @@ def _refresh_masters(params: Sequence[Any], masters: Sequence[Any]) -> None:
         is_readable = type(master) is torch.Tensor and master.is_cpu and not torch._C._len_torch_dispatch_stack()
         if not (is_readable and torch.equal(rounded, param)):
             master.copy_(torch.where(rounded == param, master, param))
+
+
+def _are_linked(groups: list[list[Any]]) -> bool:
+    """Whether a parameter is in two groups, as it can be once `param_groups` is edited."""
+    listed = [set(map(id, params)) for params in groups]
+    return len(set().union(*listed)) < sum(map(len, listed))
 
 
 def _with_gradients(params: list[Any]) -> tuple[list[Any], list[Any]]:

@@ -34,7 +34,7 @@ class StepCounts:
         self._versions: list[torch.Tensor] = []  # the first shares its version with every count that is made here
 
     def gather(self, states: Sequence[dict[str, Any]]) -> None:
-        """Gives each state a place of its own. A count that has one stays there."""
+        """Gives each state a place of its own. A tensor that the user put there is moved, and stays that tensor."""
         outside, taken = [], set()
         for state in states:
             count = state["step"]
@@ -100,6 +100,20 @@ class SeparateStepCounts:
 
 def _is_movable(count: Any) -> bool:
     return type(count) is torch.Tensor and count.is_cpu and not count.is_inference()
+
+
+def copied_counts(states: Sequence[dict[str, Any]], room: int) -> StepCounts:
+    """Replaces the states' counts with copies. Those that were on the CPU are in the result."""
+    on_host = []
+    for state in states:
+        if _is_movable(count := state.get("step")):
+            on_host.append(state)
+            state["step"] = float(state["step"])
+        elif isinstance(count, torch.Tensor):
+            state["step"] = count.clone()
+    counts = StepCounts(room)
+    counts.gather(on_host)
+    return counts
 
 
 def is_shared(count: Any) -> bool:
