@@ -242,7 +242,7 @@ def test_a_step_leaves_a_c_librarys_signal_handler_in_place(tmp_path):
 
     seen = []
     before = signal.signal(signal.SIGUSR1, lambda *_: seen.append(1))
-    with open(tmp_path / "stacks", "w") as stacks:
+    with (tmp_path / "stacks").open("w") as stacks:
         faulthandler.register(signal.SIGUSR1, stacks, chain=True)
         try:
             optim.AdamW(parameters()).step()

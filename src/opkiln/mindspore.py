@@ -11,6 +11,7 @@ from mindspore.graph.jit_context import jit_context
 import opkiln
 from opkiln import lang as kl
 from opkiln._interrupts import run_uninterrupted
+from opkiln._registry import catalogue_op
 from opkiln.ops import adam_step
 
 __all__ = ["AdamW"]
@@ -82,7 +83,7 @@ class AdamW(optim.AdamW):  # type: ignore[misc]
 
     def _step_eagerly(self, gradients: Sequence[Any]) -> bool:
         """Every group is checked before any is written, and the step is counted only once it is taken."""
-        dispatcher, step, actions = adam_step._dispatcher, float(self.state_step) + 1, []
+        dispatcher, step, actions = catalogue_op("adam_step")._dispatcher, float(self.state_step) + 1, []
         for number, group in enumerate(self.param_groups):
             tensors, largest, lr, options = self._arguments(number, gradients)
             named = {"maximize": group["maximize"], "max_exp_avg_sq": largest}

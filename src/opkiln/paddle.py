@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 import paddle
 
-from opkiln import ArgumentError, ops
+from opkiln import ArgumentError
 from opkiln._interrupts import Action, run_uninterrupted
 from opkiln._master_copies import MasterSteps
+from opkiln._registry import catalogue_op
 from opkiln.adapter import adapter_for
 
 __all__ = ["AdamW"]
+
+_adam_step = catalogue_op("adam_step")
 
 
 def _number(value: Any) -> float:
@@ -37,7 +40,7 @@ class AdamW(paddle.optimizer.AdamW):  # type: ignore[misc]
                 raise TypeError(f"'lr_ratio' must be a function of a parameter, not {lr_ratio!r}.")
             self._lr_ratio = lr_ratio
         self._waiting: list[tuple[Any, Any]] = []
-        self._master_steps = MasterSteps(ops.adam_step, _refresh_masters)
+        self._master_steps = MasterSteps(_adam_step, _refresh_masters)
 
     def _create_optimization_pass(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -87,7 +90,8 @@ class AdamW(paddle.optimizer.AdamW):  # type: ignore[misc]
             powers += zip(power_pair, betas, strict=True)
             for name, value in {"param": param, "grad": grad, **item}.items():
                 calls["master" in item][name].append(value)
-        actions, dispatcher = [], ops.adam_step._dispatcher
+        actions: list[Action] = []
+        dispatcher = _adam_step._dispatcher
         for has_master, lists in calls.items():
             values = dispatcher.bound((), {**lists, "step": math.inf, "beta1": betas[0], "beta2": betas[1]})
             actions += self._master_steps.prepare(values) if has_master else [dispatcher.prepare(values)]

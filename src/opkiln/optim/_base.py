@@ -338,7 +338,9 @@ class FusedOptimizer(torch.optim.Optimizer):
                     self.state[param][name] = value.to(param.device, dtype).clone()
                 elif value.shape == param.shape:
                     dense.append((param, name, value, dtype))
-        copies = _memory.new_state(*([each[field] for each in dense] for field in (0, 3, 2)))
+        copies = _memory.new_state(
+            [each[0] for each in dense], [each[3] for each in dense], [each[2] for each in dense]
+        )
         for (param, name, _, _), copy in zip(dense, copies, strict=True):
             self.state[param][name] = copy
         for number, group in enumerate(self.param_groups):  # torch has put them on their devices, and copied none

@@ -92,7 +92,8 @@ class SeparateStepCounts:
     def next_step(self, counts: Sequence[Any], ahead: Sequence[int]) -> NextStep | None:
         if len(self._counts.keys() & map(id, counts)) < len(counts):
             return None
-        numbers = torch._foreach_add(counts, [1 + each for each in ahead] if any(ahead) else 1)
+        gains: Any = [1 + each for each in ahead] if any(ahead) else 1
+        numbers = torch._foreach_add(list(counts), gains)
         return NextStep(
             list(map(float, numbers) if counts[0].is_cpu else numbers), [partial(torch._foreach_add_, counts, 1)]
         )
