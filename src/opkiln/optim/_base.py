@@ -330,8 +330,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         dense = []
         for param, state in states.items():
             for name, value in state.items():
-                if name == "step" or not isinstance(value, torch.Tensor):
-                    continue
+                if name == "step" or not isinstance(value, torch.Tensor) or value.is_nested:
+                    continue  # a nested tensor's copy would have other offsets than its parameter
                 is_wide = value.dtype == torch.float32 and param.dtype.itemsize < 4
                 dtype = torch.float32 if is_wide else self._dtype(param)
                 if not (is_dense(value) and is_dense(param)):
