@@ -19,6 +19,7 @@ typedef struct {
     } key, entry_key;
     PyObject *objects[MOST_PARAMETERS], *entry;
     okl_tensor inputs[MOST_PARAMETERS];
+    int64_t handles[MOST_PARAMETERS];
     okl_word scalars[MOST_PARAMETERS];
     int64_t places[MOST_PARAMETERS];
     int32_t input_count, scalar_count;
@@ -99,7 +100,7 @@ static bool read_item(batch *b, reading *r, Py_ssize_t number, bool only_lists) 
         } else {
             if (!read_tensor(b, r->objects[slot] = value, true, &r->inputs[slot], &facts)) return false;
             if (role == WRITTEN_TENSOR && facts.is_read_only) return false;
-            *key = 2 * facts.dtype + facts.needs_gradient, r->places[slot] = facts.place;
+            *key = 2 * facts.dtype + facts.needs_gradient, r->places[slot] = facts.place, r->handles[slot] = facts.handle;
         }
     }
     for (int32_t n = 1; n < r->input_count; n++)
@@ -131,7 +132,9 @@ static bool note_accesses(batch *b, const reading *r, const okl_descriptor *call
     for (int32_t n = 0; copies && n < r->input_count; n++) {
         copies[n] = r->inputs[n];
         accesses[n * b->count] = (okl_access){.tensor = &copies[n], .is_written = call->buffers[n].written};
-        if (call->buffers[n].written && tracked >> n & 1 && PyList_Append(b->written, r->objects[n])) return false;
+        if (!call->buffers[n].written || !(tracked >> n & 1)) continue;
+        if (r->handles[n]) b->written_handles[b->handle_count++] = r->handles[n];
+        else if (PyList_Append(b->written, r->objects[n])) return false;
     }
     return copies;
 }
@@ -148,6 +151,7 @@ static bool add_items(batch *b, reading *r, uint64_t tracked) {
     for (int32_t n = 0; n < call->input_count && !accesses; n++) {
         if (!call->buffers[n].written) continue;
         if (!(b->written = hold(b, PyList_New(0))) || !(accesses = room_for(b, 2 * b->count * call->input_count * sizeof *accesses))) return false;
+        if (!(b->written_handles = room_for(b, b->count * call->input_count * sizeof(int64_t)))) return false;
     }
     for (Py_ssize_t number = 0; number < b->count; number++) {
         if (number && !(read_item(b, r, number, true) && find_entry(b, r))) return false;
@@ -171,8 +175,7 @@ static PyObject *result_of(const batch *b, Py_ssize_t number) {
 
 /* Does the work, and gives the results as the op's function returns them. */
 static PyObject *launched(batch *b) {
-    PyObject *mark_written = field(b->reader, READER_MARK_WRITTEN);
-    if (b->written && !hold(b, PyObject_CallFunctionObjArgs(mark_written, b->written, NULL))) return 0;
+    if (b->written && !mark_written(b)) return 0;
     if (!launch_items(b)) return 0;
     if (!b->returns_tuple) return b->result_count ? result_of(b, 0) : Py_NewRef(Py_None);
     PyObject *results = hold(b, PyTuple_New(b->result_count));
