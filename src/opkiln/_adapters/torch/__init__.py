@@ -36,6 +36,8 @@ _empty_on_cpu = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
 _WATCHERS = (_dispatch_modes, 0, _transforms_active, False, _jit_tracing, False, _forward_mode_level, -1)
 # Two functions of torch's stable C ABI, and at::native::is_neg.
 _GUARDS = ("aoti_torch_get_storage_offset", "aoti_torch_get_storage_size", "_ZN2at6native6is_negERKNS_6TensorE")
+# torch::autograd::impl's version_counter and bump_version.
+_VERSIONS = [f"_ZN5torch8autograd4impl{name}ERKN2at6TensorE" for name in ("15version_counter", "12bump_version")]
 
 
 def _is_symbolic(tensor: Any) -> bool:
@@ -116,6 +118,7 @@ def _exchange() -> Exchange | None:
     functions = [_machine.loaded_symbol(library, name) for name in _GUARDS]
     if type(api).__name__ != "PyCapsule" or not all(functions):
         return None
+    functions += [_machine.loaded_symbol(library, name) or 0 for name in _VERSIONS]
     return Exchange(api, _Tensor, _Parameter, _grad_enabled, {}, _find_place, *functions)  # type: ignore[arg-type]
 
 
@@ -218,6 +221,10 @@ class TorchAdapter(Adapter):
     def from_numpy(self, values: Any, dtype: str, device: str) -> Any:
         return torch.from_numpy(np.array(values, order="C")).to(getattr(torch, dtype)).to(device)
 
+    def _gradients(self, loss: Callable[..., Any], tensors: Sequence[Any]) -> Sequence[Any]:
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        return torch.autograd.grad(loss(*(leaf.clone() for leaf in leaves)), leaves, allow_unused=True)
+
     def _view(self, flat: Any, sizes: Sequence[int], strides: Sequence[int], offset: int) -> Any:
         return flat.as_strided(sizes, strides, flat.storage_offset() + offset)
 
@@ -256,7 +263,9 @@ class TorchAdapter(Adapter):
         from opkiln._adapters.torch import operators
 
         if _PLAIN_TYPES.issuperset(map(type, tensors)) and not _jit_tracing():
-            dispatcher.checked(values)  # its errors name the argument, which a schema's would not
+            checked = dispatcher.checked(values)  # its errors name the argument, which a schema's would not
+            if len({arguments.device == "meta" for arguments, _ in checked}) > 1:  # torch would compute none of them
+                raise ArgumentError("only some items of the lists are on the meta device. Pass those in another call.")
         return partial(
             operators.call, dispatcher, [each.item() if isinstance(each, np.generic) else each for each in values]
         )
