@@ -177,3 +177,12 @@ def test_a_bad_label_names_the_loss(loss, is_compiled):
     for _ in range(2):
         with pytest.raises(opkiln.DataError, match=rf"^{loss.__name__}: 'target' holds a class"):
             call(*tensors, torch.tensor([0, 9, 1]))
+
+
+def test_a_scalar_with_a_tangent_is_refused():
+    x, eps, one = torch.ones(3), torch.tensor(2.0), torch.tensor(1.0)
+    ops.rms_norm(x, x, eps)
+    with pytest.raises(opkiln.ArgumentError, match="'eps' needs a gradient"):
+        func.jvp(lambda eps: ops.rms_norm(x, x, eps), (eps,), (one,))
+    with forward_ad.dual_level(), pytest.raises(opkiln.ArgumentError, match="'eps' needs a gradient"):
+        ops.rms_norm(x, x, forward_ad.make_dual(eps, one))

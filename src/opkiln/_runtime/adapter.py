@@ -176,6 +176,10 @@ class Adapter(ABC):
         """Whether a `plain_only` tensor may now be differentiated without saying that it needs a gradient."""
         return False
 
+    def _has_tangent(self, tensor: Any) -> bool:
+        """Whether forward-mode differentiation is following it."""
+        return False
+
     def _special_ops(self, device: str, tensors: Sequence[Any]) -> PlainOps | None:
         """For `plain_only` tensors that cannot be combined with those that `plain_ops` makes."""
         return None

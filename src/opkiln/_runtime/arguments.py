@@ -33,7 +33,7 @@ def check_scalar(value: Any, kind: Kind, label: str, adapter: Adapter) -> None:
                 f"{label} must be {_SCALAR_WORDS[kind]}, or a tensor of one with no axes, "
                 f"not a {info.dtype} tensor of shape {info.sizes}."
             )
-        if info.needs_gradient:
+        if info.needs_gradient or adapter._has_tangent(value):
             raise ArgumentError(
                 f"{label} needs a gradient, which a scalar argument never gets. "
                 "Annotate it as kl.Tensor, or pass it detached."

@@ -243,6 +243,10 @@ class TorchAdapter(Adapter):
             _transforms_active() and (_grad_enabled() or "Grad" in transforms.running())
         )
 
+    def _has_tangent(self, tensor: Any) -> bool:
+        is_batched = torch._C._functorch.is_batchedtensor(tensor)  # which has no rule for unpack_dual
+        return _forward_mode_level() >= 0 and not is_batched and forward_ad.unpack_dual(tensor).tangent is not None
+
     def _detour(self, dispatcher: Dispatcher, values: Sequence[Any]) -> Callable[[], Any] | None:
         flat = [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]
         tensors = [value for value in flat if isinstance(value, _Tensor)]
