@@ -68,7 +68,7 @@ def quantize(x: Any, *, bits: Bits = 8, group_size: int | None = None, symmetric
     """
     rows, width = _shape("quantize", "x", x)
     size = width if group_size is None else group_size
-    if not isinstance(size, int) or size < 1 or width % size:
+    if not isinstance(group_size, (int, type(None))) or size < 1 or width % size:
         raise opkiln.ArgumentError(
             f"quantize: 'group_size' is {size}, but must be positive and divide the last axis of 'x' ({width})."
         )

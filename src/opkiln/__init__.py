@@ -47,6 +47,8 @@ __all__ = [
     "load_sources",
     "op",
     "patch",
+    "register_operators",
+    "unfused",
 ]
 
 _LAZY_NAMES = {
@@ -55,6 +57,8 @@ _LAZY_NAMES = {
     "get_builder": "_backend.builder",
     "check": "_check",
     "patch": "_patch",
+    "register_operators": "_saved_programs",
+    "unfused": "_unfused",
     "SourceBuilder": "_sources.builder",
     "load_sources": "_sources.builder",
 }
@@ -77,7 +81,9 @@ if _TYPE_CHECKING:
     from opkiln._backend.builder import NotImplementedBuilder, OpBuilder, get_builder
     from opkiln._check import check
     from opkiln._patch import patch
+    from opkiln._saved_programs import register_operators
     from opkiln._sources.builder import SourceBuilder, load_sources
+    from opkiln._unfused import unfused
 else:
 
     def __getattr__(name: str) -> object:

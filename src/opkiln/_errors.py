@@ -11,6 +11,14 @@ class ArgumentError(OpkilnError, ValueError, TypeError):
     """A call was refused for an argument's type, shape, dtype or device. Nothing was written."""
 
 
+class ModuleArgumentError(ArgumentError, RuntimeError):
+    """From a module that stands in for one of torch's, whose callers catch RuntimeError."""
+
+
+class ModuleAxisError(ModuleArgumentError, IndexError):
+    """For an axis that is out of range, they catch IndexError."""
+
+
 class DataError(OpkilnError, ValueError, IndexError):
     """The values inside a tensor broke one of the op's `kl.require` conditions."""
 

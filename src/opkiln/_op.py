@@ -86,7 +86,8 @@ class _Loaded(_Callable):
         functools.update_wrapper(self, op, updated=())
         self._op, self._builder = op, builder
         self._dispatchers: dict[Definition, Dispatcher] = {}  # an op's definition changes when it gets a gradient
-        self._only = self._dispatcher_of(op) if isinstance(op, Op) else None
+        made = [*map(self._dispatcher_of, op._ops)]  # now, as a saved program may name them before any call
+        self._only = made[0] if isinstance(op, Op) else None
 
     def _dispatcher_of(self, op: Op) -> Dispatcher:
         if op._definition not in self._dispatchers:

@@ -80,8 +80,8 @@ class Evaluator:
         self._types = {**DEFAULTS, "float": arithmetic}
 
     def run(self, roots: Sequence[Node], tensors: Mapping[int, Any], scalars: Sequence[float]) -> dict[Node, Any]:
-        # A scalar that the framework is tracing has no value yet, so then nothing is computed on the host.
-        is_traced = not all(isinstance(scalar, int | float) for scalar in scalars)
+        # A scalar or a size that the framework is tracing has no value yet, so then nothing is computed on the host.
+        is_traced = not all(isinstance(each, int | float | np.integer) for each in (*scalars, *self._shapes.domain))
         host = self if is_traced else Evaluator(self._program, self._shapes, self._dtypes, NumPyOps(), "float64")
         values: dict[Node, Any] = {}
 

@@ -108,6 +108,7 @@ def _passes_logits_straight_on(stock: Forward) -> bool:
 
 class CausalLoss(Replacement):
     methods = ("forward", "loss_function")
+    is_scriptable = False  # nor is the stock model, and accelerate would unwrap its forward down to the stock one
 
     def label(self, module: Any) -> str:
         return "cross_entropy" if module._opkiln_options.keep_logits else "linear_cross_entropy"

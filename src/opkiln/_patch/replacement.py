@@ -17,6 +17,7 @@ class Replacement(ABC):
     """A fused forward for one kind of layer. Layers are typed Any, as each has attributes of its own."""
 
     methods: tuple[str, ...] = ("forward",)  # those that it stands in for
+    is_scriptable = True  # whether torch.jit.script is shown the stock code
 
     @abstractmethod
     def label(self, module: Any) -> str:

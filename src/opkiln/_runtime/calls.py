@@ -78,6 +78,9 @@ class PlainCall(Call):
         arithmetic = "float64" if self._reference or "float64" in dtypes else "float32"
         return Evaluator(self.program, Shapes(self.program, sizes, arguments.labels), dtypes, ops, arithmetic)
 
+    def _numbers(self, scalars: Sequence[Any]) -> list[Any]:
+        return self.arguments.numbers(scalars)
+
     def _assembled(self, evaluator: Evaluator, values: dict[Node, Any], nodes: Sequence[Node], position: int) -> Any:
         buffer = self.arguments.buffers[position]
         dtype = "float64" if self._reference and nodes[0].kind == "float" else buffer.dtype
@@ -90,7 +93,7 @@ class PlainCall(Call):
             tensors = [adapter.to_numpy(tensor) for tensor in tensors]
             scalars = [adapter.to_numpy(each).item() if adapter.owns(each) else each for each in scalars]
         saved = program.saved if save else []
-        values = evaluator.run(program.roots + saved, dict(enumerate(tensors)), arguments.numbers(scalars))
+        values = evaluator.run(program.roots + saved, dict(enumerate(tensors)), self._numbers(scalars))
         made = [result.values for result in program.results] + [(node,) for node in saved]
         outputs = [self._assembled(evaluator, values, nodes, n) for n, nodes in enumerate(made, len(tensors))]
         updates = {

@@ -49,6 +49,10 @@ def is_sharded(tensor: Any) -> bool:
     return type(tensor).__name__ == "DTensor"  # importing the class takes a second
 
 
+def _records_a_graph() -> bool:
+    return _jit_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
 def _fits_its_storage(tensor: Any) -> bool:
     size, offset = tensor.untyped_storage().nbytes(), tensor.storage_offset()
     if not offset and tensor.is_contiguous():
@@ -201,7 +205,9 @@ class TorchAdapter(Adapter):
             from opkiln._adapters.torch.sharded import on_shards
 
             return on_shards(dispatcher, values)
-        if not symbolic and (pinned or not is_traced or any(map(_why_plain_only, tensors))):
+        if not symbolic and (
+            (pinned and not _records_a_graph()) or not is_traced or any(map(_why_plain_only, tensors))
+        ):
             return None
         from opkiln._adapters.torch import operators
 

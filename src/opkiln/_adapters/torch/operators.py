@@ -5,7 +5,7 @@ an operator for each graph and form of call, named by their digest, so a redefin
 and torch's compile caches cannot confuse the two.
 """
 
-import re
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
+from opkiln import _unfused
 from opkiln._adapters.torch import autograd, profiling
-from opkiln._build.plan import key_of
+from opkiln._adapters.torch.names import operator_name, schema_of
 from opkiln._dispatch.dispatcher import Dispatcher, by_token
 from opkiln._errors import ArgumentError, DataError, named
 from opkiln._graph.shapes import Sizes
@@ -22,9 +23,9 @@ from opkiln._runtime.arguments import Arguments, sizes_of
 from opkiln._runtime.calls import Call
 from opkiln._runtime.recording import Tape
 
-_SCALAR_SCHEMAS = {"float": "Scalar", "int": "SymInt", "bool": "bool"}
-_LIST_SCHEMAS = {"float": "float[]", "int": "SymInt[]", "bool": "bool[]"}
 _CAN_MUTATE_LISTS = bool(torch.__version__ >= "2.5")
+
+_is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 _library = torch.library.Library("opkiln", "FRAGMENT")
 _operators: dict[str, "_Operator"] = {}
@@ -37,7 +38,8 @@ def call(dispatcher: Dispatcher, values: Sequence[Any]) -> Any:
     structure = signature.structure(values)
     listed = [n for n, value in enumerate(values) if isinstance(value, (list, tuple))]
     results, returns_tuple = _results(dispatcher.token, structure)
-    if listed and (results or not values[listed[0]] or not _CAN_MUTATE_LISTS):
+    # torch.jit.trace misses a write to the items of a list, and drops the call.
+    if listed and (results or not values[listed[0]] or not _CAN_MUTATE_LISTS or _is_jit_tracing()):
         items = [
             call(dispatcher, [item[listed.index(n)] if n in listed else value for n, value in enumerate(values)])
             for item in zip(*[values[n] for n in listed], strict=True)
@@ -50,10 +52,9 @@ def call(dispatcher: Dispatcher, values: Sequence[Any]) -> Any:
     for parameter, value in zip(signature.parameters, values, strict=True):
         if parameter.role != "option" and (value is not None or not parameter.optional):
             is_list = isinstance(value, (list, tuple))
-            if parameter.role == "tensor" or isinstance(value[0] if is_list else value, torch.Tensor):
-                schemas.append("Tensor[]" if is_list else "Tensor")
-            else:
-                schemas.append((_LIST_SCHEMAS if is_list else _SCALAR_SCHEMAS)[parameter.kind])
+            if parameter.role == "scalar" and parameter.kind == "float":
+                value = _unfrozen(value) if is_list else _unfrozen([value])[0]
+            schemas.append(schema_of(parameter, isinstance(value[0] if is_list else value, torch.Tensor), is_list))
             if parameter.mutable or parameter.role == "scalar" or not results:
                 for each in value if is_list else [value]:
                     if isinstance(each, torch.Tensor) and each.requires_grad and torch.is_grad_enabled():
@@ -62,7 +63,11 @@ def call(dispatcher: Dispatcher, values: Sequence[Any]) -> Any:
                             "that write in place do not give. Pass it detached, or use torch.no_grad()."
                         )
             passed.append(value)
-    outputs = getattr(torch.ops.opkiln, _register(dispatcher.token, structure, tuple(schemas)))(*passed)
+    name = _register(dispatcher.token, structure, tuple(schemas))
+    if _unfused.is_wanted():
+        outputs = _keep_whole_for_dynamo() and _expanded(name, *passed)
+    else:
+        outputs = getattr(torch.ops.opkiln, name)(*passed)
     if not results:
         return None
     if isinstance(outputs, torch.Tensor):
@@ -70,10 +75,34 @@ def call(dispatcher: Dispatcher, values: Sequence[Any]) -> Any:
     return tuple(outputs[:results]) if returns_tuple else outputs[0]
 
 
+def _unfrozen(floats: Sequence[Any]) -> Sequence[Any]:
+    """As tensors, if torch.compile has seen one change. It would compile again for each number given to an operator."""
+    if not torch.compiler.is_dynamo_compiling():
+        return floats
+    is_static = getattr(torch.fx.experimental.symbolic_shapes, "has_static_value", None)
+    if is_static is None or not [each for each in floats if isinstance(each, float) and not is_static(each)]:
+        return floats
+    # A product is one of the few uses of a float that torch leaves open.
+    one = torch.ones((), dtype=torch.float64, device="cpu")
+    return [each if isinstance(each, torch.Tensor) else one * each for each in floats]
+
+
+def _expanded(name: str, *passed: Any) -> Any:
+    return _operators[name].expanded(passed, save=False)
+
+
 def _constant(function: Callable[..., Any]) -> Callable[..., Any]:
     """torch.compiler.assume_constant_result, without the second that importing the compiler takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@_constant
+def _keep_whole_for_dynamo() -> bool:
+    """It cannot read the evaluator's Python. The tracer that follows it sees only the torch ops."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.allow_in_graph(_expanded)
+    return True
 
 
 @_constant
@@ -85,16 +114,16 @@ def _results(token: str, structure: tuple[Any, ...]) -> tuple[int, bool]:
 @_constant
 def _register(token: str, structure: tuple[Any, ...], schemas: tuple[str, ...]) -> str:
     dispatcher = by_token[token]
-    definition, kernels = dispatcher.definition, map(str, dispatcher.replacements.values())
-    form = definition.signature.names, tuple(structure), tuple(schemas), dispatcher.loaded_by, *kernels
-    digest = key_of(definition.program(tuple(structure)).digest, *form)
-    stem = re.sub(r"[^A-Za-z0-9]+", "_", dispatcher.op.__name__).strip("_")
-    name = (stem if stem[:1].isalpha() else f"op{stem}") + f"_{digest[:12]}"
+    name = operator_name(dispatcher, tuple(structure), tuple(schemas))
+    define(name, dispatcher, tuple(structure), tuple(schemas))
+    return name
+
+
+def define(name: str, dispatcher: Dispatcher, structure: tuple[Any, ...], schemas: tuple[str, ...]) -> None:
     with _registering:
         if name not in _operators:
-            _operators[name] = _Operator(name, dispatcher, tuple(structure), tuple(schemas))
+            _operators[name] = _Operator(name, dispatcher, structure, schemas)
         _operators[name].dispatcher = dispatcher  # an op that is defined again brings its own hand-written kernels
-    return name
 
 
 class _Operator:
@@ -105,6 +134,7 @@ class _Operator:
         program, signature = dispatcher.definition.program(structure), dispatcher.definition.signature
         tensors, scalars = signature.present(structure, "tensor"), signature.present(structure, "scalar")
         self._positions = sorted(tensors + scalars)  # of the operator's arguments, among the op's
+        self._is_differentiable = program.differentiable
         self._order = [*map((tensors + scalars).index, self._positions)]
         self._tensor_slots = [*map(self._positions.index, tensors)]
         self._blank = dispatcher.definition.values(structure, [None] * len(tensors), [None] * len(scalars))
@@ -119,7 +149,7 @@ class _Operator:
         if program.differentiable:
             schema = f"(Tensor?[] tape, int[] wanted, {', '.join(declared)}) -> Tensor[]"
             self._define(f"{name}_backward", schema, self._backward, self._fake_backward)
-            _library.impl(name, self._recorded, "Autograd")
+        _library.impl(name, self._recorded, "Autograd")
 
     @staticmethod
     def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
@@ -156,6 +186,17 @@ class _Operator:
         except (ArgumentError, DataError) as error:
             raise named(self.dispatcher.definition.name, error) from None
 
+    def expanded(self, passed: Sequence[Any], save: bool) -> Any:
+        """What `_forward` computes, as plain torch ops."""
+        from opkiln._adapters.torch.expanded import expand
+
+        values = self._values(passed)
+        if zipped := self.dispatcher.zipped(values):  # only an op with no results is given lists
+            for item in map(zipped.item, range(zipped.count)):
+                self.expanded([item[position] for position in self._positions], save)
+            return None
+        return self._returned(expand(self._checked(passed)[0], values, save))
+
     def _checked(self, passed: Sequence[Any]) -> tuple[Arguments, Sequence[Any]]:
         def concrete(value: Any) -> Any:
             """A symbolic scalar has no value to check, and no shape depends on one."""
@@ -178,6 +219,10 @@ class _Operator:
 
     def _recorded(self, *passed: Any) -> Any:
         """The same autograd.Function as an eager call's, around the two operators."""
+        if torch._C._len_torch_dispatch_stack() and _unfused.is_wanted():  # an exported program is being decomposed
+            return self.expanded(passed, save=True)
+        if not self._is_differentiable:
+            return self.below_autograd(passed)
         tensors = [passed[slot] for slot in self._tensor_slots]
         wanted = [n for n, tensor in enumerate(tensors) if tensor.requires_grad] if torch.is_grad_enabled() else []
         if not wanted:

@@ -1,0 +1,49 @@
+"""`opkiln.unfused`, and the other times when a graph that torch traces must hold only torch's own operators."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class _Request(threading.local):
+    def __init__(self) -> None:
+        self.is_made = False
+
+
+_request = _Request()  # torch.compile can guard on this, and not on a ContextVar
+
+
+@contextmanager
+def unfused() -> Iterator[None]:
+    """What torch traces or exports on this thread meanwhile has no opkiln operator, and runs without opkiln.
+
+    Modules are recorded as their torch parents, and ops as plain torch ops. Eager calls stay fused.
+    """
+    before, _request.is_made = _request.is_made, True
+    try:
+        yield
+    finally:
+        _request.is_made = before
+
+
+def exports_onnx() -> bool:
+    onnx = sys.modules.get("torch.onnx")
+    return onnx is not None and bool(onnx.is_in_onnx_export())
+
+
+exports_onnx._dynamo_marked_constant = True  # type: ignore[attr-defined]  # traced, torch's function says False
+
+
+def is_wanted() -> bool:
+    """For a call that is being traced."""
+    return _request.is_made or exports_onnx()
+
+
+def is_left_to_torch() -> bool:
+    """Whether a module runs the code that it stands in for."""
+    torch = sys.modules["torch"]
+    if torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack():
+        return is_wanted()
+    fx = torch.fx._symbolic_trace  # whose proxies have no shapes or dtypes
+    return bool((getattr(fx, "is_fx_symbolic_tracing", None) or fx.is_fx_tracing)())
