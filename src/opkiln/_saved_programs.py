@@ -10,7 +10,7 @@ from typing import IO
 
 from opkiln import _registry
 from opkiln._dispatch.dispatcher import Dispatcher, by_token
-from opkiln._errors import ArgumentError, OpkilnError, TraceError, UnknownNameError
+from opkiln._errors import ArgumentError, OpkilnError, UnknownNameError
 
 # torch.export and TorchScript write ops.opkiln.NAME, and AOTInductor opkiln::NAME.
 _MENTION = re.compile(rb"(?:ops\.opkiln\.|opkiln::)(\w+_[0-9a-f]{12}(?:_as_[tfibTFIB]+)?)(?:_backward)?\b")
@@ -73,16 +73,14 @@ def _namesakes(name: str) -> list[Dispatcher]:
 def _register(name: str) -> bool:
     from opkiln._adapters.torch import names, operators
 
-    _, digest, letters = names.parts(name)
     for dispatcher in _namesakes(name):
-        definition, graphs = dispatcher.definition, {}
-        for structure in definition.signature.structures():
-            with contextlib.suppress(TraceError):
-                graphs[structure] = definition.program(structure).digest
-        for structure, schemas in names.forms(definition.signature, list(graphs), letters):
-            if names.digest_of(dispatcher, graphs[structure], structure, schemas) == digest:
-                operators.define(name, dispatcher, structure, schemas)
-                return True
+        former = dispatcher.definition.former
+        if form := names.form_of(name, dispatcher, dispatcher.definition):
+            operators.define(name, dispatcher, *form)
+            return True
+        if former and (form := names.form_of(name, dispatcher, former[0])):
+            operators.define_former(name, dispatcher, *form, former[0])
+            return True
     return False
 
 

@@ -4,12 +4,15 @@ A name is the op's, a digest of its graph and form of call, and then, unless the
 a letter for each. The first release wrote no letters, so its unusual forms are found by trying them.
 """
 
+import contextlib
 import re
 from collections.abc import Iterator, Sequence
 from itertools import combinations, islice
 
 from opkiln._build.plan import key_of
 from opkiln._dispatch.dispatcher import Dispatcher
+from opkiln._errors import TraceError
+from opkiln._language.definition import Definition
 from opkiln._language.signature import Parameter, Signature, Structure
 
 Schemas = tuple[str, ...]  # the type of each argument that is present
@@ -34,14 +37,14 @@ def stem_of(dispatcher: Dispatcher) -> str:
     return stem if stem[:1].isalpha() else f"op{stem}"
 
 
-def digest_of(dispatcher: Dispatcher, graph: str, structure: Structure, schemas: Schemas) -> str:
+def _digest_of(dispatcher: Dispatcher, graph: str, structure: Structure, schemas: Schemas) -> str:
     kernels = map(str, dispatcher.replacements.values())
     return key_of(graph, dispatcher.definition.signature.names, structure, schemas, dispatcher.loaded_by, *kernels)[:12]
 
 
 def operator_name(dispatcher: Dispatcher, structure: Structure, schemas: Schemas) -> str:
     definition = dispatcher.definition
-    name = f"{stem_of(dispatcher)}_{digest_of(dispatcher, definition.program(structure).digest, structure, schemas)}"
+    name = f"{stem_of(dispatcher)}_{_digest_of(dispatcher, definition.program(structure).digest, structure, schemas)}"
     if schemas == tuple(schema_of(each, False, False) for each in _passed(definition.signature, structure)):
         return name
     return f"{name}_as_{''.join(_LETTERS[schema] for schema in schemas)}"
@@ -53,12 +56,23 @@ def parts(name: str) -> tuple[str, str, str]:
     return found[0], found[1], found[2]
 
 
+def form_of(name: str, dispatcher: Dispatcher, definition: Definition) -> tuple[Structure, Schemas] | None:
+    """The call of that definition which has this name, if any has."""
+    _, digest, letters = parts(name)
+    graphs = {}
+    for structure in definition.signature.structures():
+        with contextlib.suppress(TraceError):
+            graphs[structure] = definition.program(structure).digest
+    forms = _forms(definition.signature, list(graphs), letters)
+    return next((form for form in forms if _digest_of(dispatcher, graphs[form[0]], *form) == digest), None)
+
+
 def _passed(signature: Signature, structure: Structure) -> list[Parameter]:
     positions = sorted(signature.present(structure, "tensor") + signature.present(structure, "scalar"))
     return [signature.parameters[position] for position in positions]
 
 
-def forms(signature: Signature, structures: Sequence[Structure], letters: str) -> Iterator[tuple[Structure, Schemas]]:
+def _forms(signature: Signature, structures: Sequence[Structure], letters: str) -> Iterator[tuple[Structure, Schemas]]:
     """Those that a name with these letters may stand for, the likeliest first."""
     if letters:
         return ((structure, tuple(_SCHEMAS[letter] for letter in letters)) for structure in structures)

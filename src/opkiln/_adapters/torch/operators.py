@@ -19,6 +19,7 @@ from opkiln._adapters.torch.names import operator_name, schema_of
 from opkiln._dispatch.dispatcher import Dispatcher, by_token
 from opkiln._errors import ArgumentError, DataError, named
 from opkiln._graph.shapes import Sizes
+from opkiln._language.definition import Definition
 from opkiln._runtime.arguments import Arguments, sizes_of
 from opkiln._runtime.calls import Call
 from opkiln._runtime.recording import Tape
@@ -126,6 +127,33 @@ def define(name: str, dispatcher: Dispatcher, structure: tuple[Any, ...], schema
         _operators[name].dispatcher = dispatcher  # an op that is defined again brings its own hand-written kernels
 
 
+def define_former(
+    name: str, dispatcher: Dispatcher, structure: tuple[Any, ...], schemas: tuple[str, ...], former: Definition
+) -> None:
+    """For a program that was saved before the op was mended. It gets today's results, in the old operator's form."""
+    operator = _operators[_register(dispatcher.token, structure, schemas)]
+    program = former.program(structure)
+
+    def forward(*passed: Any) -> Any:
+        outputs = getattr(torch.ops.opkiln, operator.name)(*passed)
+        results = [outputs] if isinstance(outputs, torch.Tensor) else outputs[: len(program.results)]
+        arguments, values = operator._checked(passed)
+        unread = _blank_outputs(arguments.for_former(former), values)[len(results) :]  # the old saved reductions
+        return operator._returned([*results, *unread])
+
+    with _registering:
+        if not hasattr(torch.ops.opkiln, name):
+            returns = ", ".join(["Tensor"] * (len(program.results) + len(program.saved)))
+            _library.define(f"{name}({operator.declared}) -> ({returns})")
+            _library.impl(name, forward, "CompositeImplicitAutograd")
+
+
+def _blank_outputs(arguments: Arguments, values: Sequence[Any]) -> list[Any]:
+    tensors, lead = arguments.tensors(values), values[arguments.definition.signature.lead]
+    made, sizes = arguments.buffers[len(tensors) :], arguments.shapes(tensors).tensor_sizes
+    return [lead.new_empty(sizes(each.form), dtype=getattr(torch, each.dtype)) for each in made]
+
+
 class _Operator:
     """The forward operator returns the results, then the saved reductions."""
 
@@ -140,14 +168,14 @@ class _Operator:
         self._blank = dispatcher.definition.values(structure, [None] * len(tensors), [None] * len(scalars))
 
         written = [self._tensor_slots[position] for position in program.updates]
-        declared = [
+        self.declared = ", ".join(
             (schema.replace("Tensor", f"Tensor(a{slot}!)") if slot in written else schema) + f" arg{slot}"
             for slot, schema in enumerate(schemas)
-        ]
+        )
         returns = ", ".join(["Tensor"] * (len(program.results) + len(program.saved)))
-        self._define(name, f"({', '.join(declared)}) -> ({returns})", self._forward, self._fake_forward)
+        self._define(name, f"({self.declared}) -> ({returns})", self._forward, self._fake_forward)
         if program.differentiable:
-            schema = f"(Tensor?[] tape, int[] wanted, {', '.join(declared)}) -> Tensor[]"
+            schema = f"(Tensor?[] tape, int[] wanted, {self.declared}) -> Tensor[]"
             self._define(f"{name}_backward", schema, self._backward, self._fake_backward)
         _library.impl(name, self._recorded, "Autograd")
 
@@ -208,10 +236,7 @@ class _Operator:
             return self.dispatcher.checked(self._values(concrete(passed)))[0]
 
     def _fake_forward(self, *passed: Any) -> Any:
-        arguments, values = self._checked(passed)
-        tensors, lead = arguments.tensors(values), values[arguments.definition.signature.lead]
-        made, sizes = arguments.buffers[len(tensors) :], arguments.shapes(tensors).tensor_sizes
-        return self._returned([lead.new_empty(sizes(each.form), dtype=getattr(torch, each.dtype)) for each in made])
+        return self._returned(_blank_outputs(*self._checked(passed)))
 
     def below_autograd(self, passed: Sequence[Any]) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
