@@ -16,8 +16,9 @@ import torch
 from opkiln import _unfused
 from opkiln._adapters.torch import autograd, profiling
 from opkiln._adapters.torch.names import operator_name, schema_of
+from opkiln._adapters.torch.transforms import are_differentiating
 from opkiln._dispatch.dispatcher import Dispatcher, by_token
-from opkiln._errors import ArgumentError, DataError, named
+from opkiln._errors import ArgumentError, DataError, as_called, named
 from opkiln._graph.shapes import Sizes
 from opkiln._language.definition import Definition
 from opkiln._runtime.arguments import Arguments, sizes_of
@@ -33,8 +34,17 @@ _operators: dict[str, "_Operator"] = {}
 _registering = threading.Lock()
 
 
+def _needs_eager_call(values: Sequence[Any]) -> bool:
+    """An operator has no rule for DTensors, or for torch.func's derivatives."""
+    firsts = [value[0] if isinstance(value, (list, tuple)) and value else value for value in values]
+    is_sharded = "DTensor" in [type(each).__name__ for each in firsts if isinstance(each, torch.Tensor)]
+    return torch.compiler.is_dynamo_compiling() and (is_sharded or are_differentiating())
+
+
 def call(dispatcher: Dispatcher, values: Sequence[Any]) -> Any:
     """torch.compile traces this function, so it keeps to plain Python on constants."""
+    if _needs_eager_call(values):
+        return torch.compiler.disable(lambda: dispatcher.prepare(values)())()
     signature = dispatcher.definition.signature
     structure = signature.structure(values)
     listed = [n for n, value in enumerate(values) if isinstance(value, (list, tuple))]
@@ -117,6 +127,7 @@ def _register(token: str, structure: tuple[Any, ...], schemas: tuple[str, ...]) 
     dispatcher = by_token[token]
     name = operator_name(dispatcher, tuple(structure), tuple(schemas))
     define(name, dispatcher, tuple(structure), tuple(schemas))
+    _operators[name].callers.add(_as_traced(dispatcher.definition.name))
     return name
 
 
@@ -154,11 +165,16 @@ def _blank_outputs(arguments: Arguments, values: Sequence[Any]) -> list[Any]:
     return [lead.new_empty(sizes(each.form), dtype=getattr(torch, each.dtype)) for each in made]
 
 
+def _as_traced(op: str) -> str:
+    return as_called(op, [(frame.filename, frame.name) for frame in torch._guards.TracingContext.extract_stack()])
+
+
 class _Operator:
     """The forward operator returns the results, then the saved reductions."""
 
     def __init__(self, name: str, dispatcher: Dispatcher, structure: tuple[Any, ...], schemas: tuple[str, ...]) -> None:
         self.name, self.dispatcher = name, dispatcher
+        self.callers: set[str] = set()  # of what was traced into it, as a compiled graph runs no composite
         program, signature = dispatcher.definition.program(structure), dispatcher.definition.signature
         tensors, scalars = signature.present(structure, "tensor"), signature.present(structure, "scalar")
         self._positions = sorted(tensors + scalars)  # of the operator's arguments, among the op's
@@ -212,7 +228,8 @@ class _Operator:
                 call.mark_written(tensors)
                 return self._returned(profiling.profiled(call.name, partial(call.forward, tensors, scalars, True))())
         except (ArgumentError, DataError) as error:
-            raise named(self.dispatcher.definition.name, error) from None
+            op = self.dispatcher.definition.name
+            raise named(op, error, as_called("") or " or ".join(sorted(self.callers))) from None
 
     def expanded(self, passed: Sequence[Any], save: bool) -> Any:
         """What `_forward` computes, as plain torch ops."""
@@ -232,8 +249,11 @@ class _Operator:
                 return [concrete(each) for each in value]
             return 0 if isinstance(value, torch.SymFloat | torch.SymInt | torch.SymBool) else value
 
-        with torch.no_grad():
-            return self.dispatcher.checked(self._values(concrete(passed)))[0]
+        try:
+            with torch.no_grad():
+                return self.dispatcher.checked(self._values(concrete(passed)))[0]
+        except ArgumentError as error:
+            raise named(self.dispatcher.definition.name, error, _as_traced(self.dispatcher.definition.name)) from None
 
     def _fake_forward(self, *passed: Any) -> Any:
         return self._returned(_blank_outputs(*self._checked(passed)))
