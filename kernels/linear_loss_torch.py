@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.nn.functional import linear
 
+from opkiln import _unfused
 from opkiln._errors import ArgumentError, DataError, named
 
 from .losses import cross_entropy_rows, reduced
@@ -186,7 +187,15 @@ def _recorded(
     return loss
 
 
+def _at_once(hidden: Tensor, weight: Tensor, bias: Any, target: Tensor, total: bool, *options: Any) -> Tensor:
+    """For a graph with no opkiln operator. A loop would tie it to one number of rows."""
+    losses: Tensor = _Settings(*options).losses(linear(hidden, weight, bias), target)
+    return losses.sum() if total else losses
+
+
 def _loss_operator(*arguments: Any) -> Tensor:
+    if _unfused.is_decomposing():
+        return _at_once(*arguments)
     return _recorded(*arguments[:5], _Settings(*arguments[5:], is_traced=True))  # type: ignore[call-arg, misc]
 
 
@@ -200,6 +209,8 @@ def _loop_operator(*arguments: Any) -> list[Tensor]:
 
 def _recorded_loop(*arguments: Any) -> list[Tensor]:
     """A program that has been decomposed calls the loop itself, and may be differentiated too."""
+    if _unfused.is_decomposing():
+        return _loop_operator(*arguments) if any(arguments[5]) else [_at_once(*arguments[:4], False, *arguments[6:])]
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in arguments[:3]):
         losses = _loss_operator(*arguments[:4], False, *arguments[6:])
         with torch.no_grad():
@@ -256,6 +267,8 @@ def chunked_loss(
         tensors = hidden.reshape(labels.shape[0], hidden.shape[-1]), weight, bias, labels
         if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
             loss = _recorded(*tensors, total, _Settings(*options, chunk_size))
+        elif _unfused.is_wanted():
+            loss = _at_once(*tensors, total, *options, chunk_size)
         elif _transforms_active():  # which can use no operator whose gradient is in Python
             loss = torch.compiler.disable(_recorded)(*tensors, total, _Settings(*options, chunk_size))
         else:

@@ -52,6 +52,15 @@ class Loaded(torch.nn.Module):
         return (self.swiglu(x, x + 1),)
 
 
+class Head(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(data(2).repeat(2, 1))
+
+    def forward(self, x):
+        return (opkiln.ops.linear_cross_entropy(x, self.weight, x.argmax(-1), label_smoothing=0.25, chunk_size=2),)
+
+
 def data(seed):
     return torch.randn(5, 8, generator=torch.Generator().manual_seed(seed))
 
@@ -60,12 +69,14 @@ def expected(name):
     x = data(1).double()
     if name == "catalogue":
         return Catalogue(torch.nn).double()(x)
+    if name == "head":
+        return (F.cross_entropy(x @ Head().weight.double().T, x.argmax(-1), label_smoothing=0.25),)
     if name == "loaded":
         return (F.silu(x) * (x + 1),)
     return x + 1.5 + x / 4, 2 * x[0, 0] - x + 8 * x
 
 
-MODELS = {"catalogue": lambda: Catalogue(opkiln.nn), "own": Own, "loaded": Loaded}
+MODELS = {"catalogue": lambda: Catalogue(opkiln.nn), "own": Own, "loaded": Loaded, "head": Head}
 SUFFIXES = {"export": "pt2", "trace": "pt", "package": "pt2"}
 
 
@@ -112,6 +123,6 @@ def assert_all_ran_rightly(folder, names, ways):
     for name in names:
         for way in ways:
             results, operators, launches = outcomes[name, way]
-            assert launches >= len(operators) == {"catalogue": 4, "own": 3, "loaded": 1}[name], (name, way)
+            assert launches >= len(operators) == {"catalogue": 4, "own": 3, "loaded": 1, "head": 1}[name], (name, way)
             for result, wanted in zip(results, expected(name), strict=True):
                 assert_matches(result, wanted)

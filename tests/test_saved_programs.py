@@ -13,12 +13,15 @@ from opkiln import lang as kl
 from support import run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
-NAMES = [*saved_programs.MODELS]
 
 
 @pytest.mark.parametrize(
     ("names", "ways"),
-    [(NAMES, ["export", "trace"]), pytest.param(["catalogue", "own"], ["package"], marks=pytest.mark.extensions)],
+    [
+        (["catalogue", "own"], ["export", "trace"]),
+        pytest.param(["loaded", "head"], ["export", "trace"], marks=pytest.mark.extensions),
+        pytest.param(["catalogue", "own", "head"], ["package"], marks=pytest.mark.extensions),
+    ],
 )
 def test_a_new_process_loads_and_runs_them(tmp_path, names, ways):
     saved_programs.save(tmp_path, names, ways)

@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import opkiln
 from opkiln import lang as kl
 from opkiln import nn, ops
-from saved_programs import Catalogue, Loaded, Own, accumulate, data, expected, shifted
+from saved_programs import Catalogue, Head, Loaded, Own, accumulate, data, expected, shifted
 from support import assert_matches
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
@@ -143,9 +143,33 @@ def test_unfused_decomposes_a_program_that_was_exported_before():
     program = exported(Own())
     assert "ops.opkiln" in program.graph_module.code
     with opkiln.unfused():
-        program = program.run_decompositions({})
+        program = program.run_decompositions()
     assert "opkiln" not in program.graph_module.code
     assert_all_match(program.module()(data(1)), expected("own"))
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        "export",
+        "decompose",
+        pytest.param("decompose twice", marks=pytest.mark.extensions),
+        pytest.param("onnx", marks=pytest.mark.extensions),
+    ],
+)
+def test_linear_cross_entropy_can_be_unfused(way):
+    program = None if way == "export" else exported(Head())
+    if way == "decompose twice":
+        with torch.no_grad():
+            program = program.run_decompositions()
+    if way == "onnx":
+        loss = through_onnx(Head(), True)
+    else:
+        with opkiln.unfused():
+            loss = (program.run_decompositions() if program else exported(Head())).module()
+        assert "opkiln" not in loss.code
+    x, weight = torch.randn(7, 8), Head().weight.double()
+    assert_all_match(loss(x), [F.cross_entropy(x.double() @ weight.T, x.argmax(-1), label_smoothing=0.25)])
 
 
 def test_an_unfused_program_still_checks_its_data():

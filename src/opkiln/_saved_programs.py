@@ -5,6 +5,7 @@ import os
 import re
 import zipfile
 from collections.abc import Iterator
+from importlib import import_module
 from pathlib import Path
 from typing import IO
 
@@ -14,6 +15,7 @@ from opkiln._errors import ArgumentError, OpkilnError, UnknownNameError
 
 # torch.export and TorchScript write ops.opkiln.NAME, and AOTInductor opkiln::NAME.
 _MENTION = re.compile(rb"(?:ops\.opkiln\.|opkiln::)(\w+_[0-9a-f]{12}(?:_as_[tfibTFIB]+)?)(?:_backward)?\b")
+_LOSS_MENTION = re.compile(rb"(?:ops\.opkiln\.|opkiln::)(linear_cross_entropy(?:_loop)?)\b")  # not made from a graph
 _GRAPH_SUFFIXES = (".json", ".py")
 
 
@@ -23,13 +25,16 @@ def register_operators(saved: str | os.PathLike[str] | IO[bytes]) -> list[str]:
     `saved` is the path or the open file of a torch.export program, an AOTInductor package or a traced module.
     Catalogue ops are found by themselves; import your own first. Nothing is built, and nothing in the file is run.
     """
-    names = sorted({name.decode() for text in _graphs(saved) for name in _MENTION.findall(text)})
-    for name in names:
+    text = b"\n".join(_graphs(saved))
+    names, losses = ({name.decode() for name in each.findall(text)} for each in (_MENTION, _LOSS_MENTION))
+    if losses:
+        import_module("opkiln.kernels.linear_loss_torch")
+    for name in sorted(names):
         if not _register(name):
             _import_catalogue()
             if not _register(name):
                 raise UnknownNameError(_why_unknown(name))
-    return names
+    return sorted(names | losses)
 
 
 def _graphs(saved: str | os.PathLike[str] | IO[bytes]) -> Iterator[bytes]:

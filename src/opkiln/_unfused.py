@@ -40,6 +40,11 @@ def is_wanted() -> bool:
     return _request.is_made or exports_onnx()
 
 
+def is_decomposing() -> bool:
+    """For an operator: whether a program that holds it is being traced again, to be rid of it."""
+    return bool(sys.modules["torch"]._C._len_torch_dispatch_stack()) and is_wanted()
+
+
 def is_left_to_torch() -> bool:
     """Whether a module runs the code that it stands in for."""
     torch = sys.modules["torch"]

@@ -37,7 +37,7 @@ class _TracedEvaluator(Evaluator):
 
 
 class ExpandedCall(PlainCall):
-    def _evaluator(self, tensors: Sequence[Any], sizes: Sequence[Sizes]) -> Evaluator:
+    def _evaluator(self, sizes: Sequence[Sizes]) -> Evaluator:
         arguments, dtypes = self.arguments, self.arguments.variant.dtypes
         shapes, arithmetic = (
             Shapes(self.program, sizes, arguments.labels),

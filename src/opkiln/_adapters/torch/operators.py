@@ -264,7 +264,7 @@ class _Operator:
 
     def _recorded(self, *passed: Any) -> Any:
         """The same autograd.Function as an eager call's, around the two operators."""
-        if torch._C._len_torch_dispatch_stack() and _unfused.is_wanted():  # an exported program is being decomposed
+        if _unfused.is_decomposing():
             return self.expanded(passed, save=True)
         if not self._is_differentiable:
             return self.below_autograd(passed)
