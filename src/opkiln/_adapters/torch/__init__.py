@@ -190,6 +190,12 @@ class TorchAdapter(Adapter):
 
         return operators.call
 
+    @staticmethod
+    def _register_mentioned(text: bytes) -> list[str]:
+        from opkiln._adapters.torch.saved import register_mentioned
+
+        return register_mentioned(text)
+
     def mark_written(self, tensors: Sequence[Any]) -> None:
         if _BUMPS_VERSIONS_OF_LISTS:
             torch.autograd.graph.increment_version(tensors)

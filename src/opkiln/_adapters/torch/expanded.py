@@ -25,6 +25,10 @@ class _TracedOps(TorchOps):
             return value.to(self._device, getattr(torch, dtype))
         return torch.scalar_tensor(value, dtype=getattr(torch, dtype), device=self._device)
 
+    def fresh(self, value: Any, dtype: str) -> Any:
+        # Older versions of torch.export forbid a write to what `to` returns.
+        return self.astype(value, dtype).clone(memory_format=torch.contiguous_format)
+
     def is_visibly_false(self, condition: Any) -> bool:
         return False
 
