@@ -5,13 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-
-class _Request(threading.local):
-    def __init__(self) -> None:
-        self.is_made = False
-
-
-_request = _Request()  # torch.compile can guard on this, and not on a ContextVar
+_request = threading.local()  # torch.compile cannot read a ContextVar, and torch 2.4 misreads a subclass of this
 
 
 @contextmanager
@@ -20,7 +14,7 @@ def unfused() -> Iterator[None]:
 
     Modules are recorded as their torch parents, and ops as plain torch ops. Eager calls stay fused.
     """
-    before, _request.is_made = _request.is_made, True
+    before, _request.is_made = getattr(_request, "is_made", False), True
     try:
         yield
     finally:
@@ -37,7 +31,7 @@ exports_onnx._dynamo_marked_constant = True  # type: ignore[attr-defined]  # tra
 
 def is_wanted() -> bool:
     """For a call that is being traced."""
-    return _request.is_made or exports_onnx()
+    return getattr(_request, "is_made", False) or exports_onnx()
 
 
 def is_decomposing() -> bool:
