@@ -60,7 +60,7 @@ class FallbackError(OpkilnError, RuntimeError):
 
 
 class CheckError(OpkilnError, AssertionError):
-    """`opkiln.check` found a result that differs from the float64 reference."""
+    """`opkiln.check` found a result that differs from its reference, or had only NaN to compare."""
 
 
 class FallbackWarning(UserWarning):
@@ -80,6 +80,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def in_words(error: BaseException) -> str:
     """opkiln's own messages explain themselves. Another's needs its class."""
     return str(error) if isinstance(error, OpkilnError) else f"{type(error).__name__}: {error}"
+
+
+def is_absent(error: BaseException, package: str) -> bool:
+    """Whether an import failed for want of that package or one above it, and not of something that it imports."""
+    return isinstance(error, ModuleNotFoundError) and f"{package}.".startswith(f"{error.name}.")
 
 
 def as_called(op: str, traced: Iterable[tuple[str, str]] = ()) -> str:

@@ -263,6 +263,16 @@ def test_inspection_and_the_shared_library():
     assert route == rms_norm.explain(x.asnumpy(), weight.asnumpy())
 
 
+def test_check_differentiates_the_users_own_reference():
+    def checking(x, weight):  # only under ms.grad does a tensor need a gradient
+        assert opkiln.check(rms_norm, x, weight, reference=own_rms_norm).gradients == ("x", "weight")
+        with pytest.raises(opkiln.CheckError, match="the gradient of 'weight' differs from the given reference"):
+            opkiln.check(rms_norm, x, weight, reference=lambda x, weight: own_rms_norm(x, ops.stop_gradient(weight)))
+        return (x * weight).sum()
+
+    ms.grad(checking, (0, 1))(normal(4, 8), normal(8))
+
+
 def test_bad_calls(capfd):
     x, weight = normal(4, 8), normal(8)
     adam_step, cross_entropy = opkiln.ops.adam_step, opkiln.ops.cross_entropy
@@ -382,6 +392,22 @@ def test_adamw_matches_mindspore_and_loads_its_checkpoint(jit, tmp_path):
     same(fused.get_parameters(), own.get_parameters())
     with pytest.raises(ValueError, match="3 parameters, but got 2 gradients"):
         fused(gradients[0][:2])
+
+
+def test_a_refused_step_is_neither_taken_in_part_nor_counted():
+    values = [normal(3, 5), normal(7), normal(2, 2)]
+    fused = optimizer_over(AdamW, values)
+    with pytest.raises(opkiln.ArgumentError, match="'grad'"):
+        fused((*values[:2], normal(3)))
+    assert int(fused.state_step) == 0
+    same(fused.parameters, values)
+
+
+def test_adamw_steps_parameters_that_share_memory_in_turn():
+    memory = np.ones(4, np.float32)
+    params = [ms.Parameter(ms.Tensor.from_numpy(memory), f"p{n}") for n in range(2)]
+    AdamW(params, lr=0.25, weight_decay=0.0)((ops.ones(4), ops.ones(4)))
+    np.testing.assert_allclose(params[0].asnumpy(), 0.5, 1e-6)
 
 
 def test_a_write_cannot_corrupt_a_gradient():

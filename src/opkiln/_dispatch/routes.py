@@ -156,7 +156,8 @@ class Router:
             former, built_for = self._definition.former, arguments
             if former and revision_of(library.entry.manifest["exports"]) < former[1].revision:
                 built_for = arguments.for_former(former[0])
-            call = KernelCall(built_for, library, backend.launcher(arguments.adapter, arguments.device))
+            launcher = backend.launcher(arguments.adapter, arguments.device)
+            call = KernelCall(built_for, library, launcher, self._allow_fallback)
             if arguments.is_staged:
                 from opkiln._runtime.staging import StagedCall
 
