@@ -51,6 +51,10 @@ def is_sharded(tensor: Any) -> bool:
     return type(tensor).__name__ == "DTensor"  # importing the class takes a second
 
 
+def _records_a_graph() -> bool:
+    return _jit_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
 def _overrides_functions(value: Any) -> bool:
     """As any subclass does that has not opted out, if only so that results have its type."""
     return (
@@ -190,6 +194,12 @@ class TorchAdapter(Adapter):
 
         return operators.call
 
+    @staticmethod
+    def _register_mentioned(text: bytes) -> list[str]:
+        from opkiln._adapters.torch.saved import register_mentioned
+
+        return register_mentioned(text)
+
     def mark_written(self, tensors: Sequence[Any]) -> None:
         if _BUMPS_VERSIONS_OF_LISTS:
             torch.autograd.graph.increment_version(tensors)
@@ -262,7 +272,9 @@ class TorchAdapter(Adapter):
             return on_shards(dispatcher, values)
         if not symbolic and (subclassed := [*filter(_overrides_functions, tensors)]):
             return partial(_through_subclass, dispatcher, subclassed, values)
-        if not symbolic and (pinned or not is_traced or any(map(_why_plain_only, tensors))):
+        if not symbolic and (
+            (pinned and not _records_a_graph()) or not is_traced or any(map(_why_plain_only, tensors))
+        ):
             return None
         from opkiln._adapters.torch import operators
 

@@ -5,7 +5,7 @@ an operator for each graph and form of call, named by their digest, so a redefin
 and torch's compile caches cannot confuse the two.
 """
 
-import re
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,19 +13,21 @@ from typing import Any
 
 import torch
 
+from opkiln import _unfused
 from opkiln._adapters.torch import autograd, profiling
+from opkiln._adapters.torch.names import operator_name, schema_of
 from opkiln._adapters.torch.transforms import are_differentiating
-from opkiln._build.plan import key_of
 from opkiln._dispatch.dispatcher import Dispatcher, by_token
 from opkiln._errors import ArgumentError, DataError, as_called, named
 from opkiln._graph.shapes import Sizes
+from opkiln._language.definition import Definition
 from opkiln._runtime.arguments import Arguments, sizes_of
 from opkiln._runtime.calls import Call
 from opkiln._runtime.recording import Tape
 
-_SCALAR_SCHEMAS = {"float": "Scalar", "int": "SymInt", "bool": "bool"}
-_LIST_SCHEMAS = {"float": "float[]", "int": "SymInt[]", "bool": "bool[]"}
 _CAN_MUTATE_LISTS = bool(torch.__version__ >= "2.5")
+
+_is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 _library = torch.library.Library("opkiln", "FRAGMENT")
 _operators: dict[str, "_Operator"] = {}
@@ -47,7 +49,8 @@ def call(dispatcher: Dispatcher, values: Sequence[Any]) -> Any:
     structure = signature.structure(values)
     listed = [n for n, value in enumerate(values) if isinstance(value, (list, tuple))]
     results, returns_tuple = _results(dispatcher.token, structure)
-    if listed and (results or not values[listed[0]] or not _CAN_MUTATE_LISTS):
+    # torch.jit.trace misses a write to the items of a list, and drops the call.
+    if listed and (results or not values[listed[0]] or not _CAN_MUTATE_LISTS or _is_jit_tracing()):
         items = [
             call(dispatcher, [item[listed.index(n)] if n in listed else value for n, value in enumerate(values)])
             for item in zip(*[values[n] for n in listed], strict=True)
@@ -60,10 +63,9 @@ def call(dispatcher: Dispatcher, values: Sequence[Any]) -> Any:
     for parameter, value in zip(signature.parameters, values, strict=True):
         if parameter.role != "option" and (value is not None or not parameter.optional):
             is_list = isinstance(value, (list, tuple))
-            if parameter.role == "tensor" or isinstance(value[0] if is_list else value, torch.Tensor):
-                schemas.append("Tensor[]" if is_list else "Tensor")
-            else:
-                schemas.append((_LIST_SCHEMAS if is_list else _SCALAR_SCHEMAS)[parameter.kind])
+            if parameter.role == "scalar" and parameter.kind == "float":
+                value = _unfrozen(value) if is_list else _unfrozen([value])[0]
+            schemas.append(schema_of(parameter, isinstance(value[0] if is_list else value, torch.Tensor), is_list))
             if parameter.mutable or parameter.role == "scalar" or not results:
                 for each in value if is_list else [value]:
                     if isinstance(each, torch.Tensor) and each.requires_grad and torch.is_grad_enabled():
@@ -72,7 +74,11 @@ def call(dispatcher: Dispatcher, values: Sequence[Any]) -> Any:
                             "that write in place do not give. Pass it detached, or use torch.no_grad()."
                         )
             passed.append(value)
-    outputs = getattr(torch.ops.opkiln, _register(dispatcher.token, structure, tuple(schemas)))(*passed)
+    name = _register(dispatcher.token, structure, tuple(schemas))
+    if _unfused.is_wanted():
+        outputs = _keep_whole_for_dynamo() and _expanded(name, *passed)
+    else:
+        outputs = getattr(torch.ops.opkiln, name)(*passed)
     if not results:
         return None
     if isinstance(outputs, torch.Tensor):
@@ -80,10 +86,34 @@ def call(dispatcher: Dispatcher, values: Sequence[Any]) -> Any:
     return tuple(outputs[:results]) if returns_tuple else outputs[0]
 
 
+def _unfrozen(floats: Sequence[Any]) -> Sequence[Any]:
+    """As tensors, if torch.compile has seen one change. It would compile again for each number given to an operator."""
+    if not torch.compiler.is_dynamo_compiling():
+        return floats
+    is_static = getattr(torch.fx.experimental.symbolic_shapes, "has_static_value", None)
+    if is_static is None or not [each for each in floats if isinstance(each, float) and not is_static(each)]:
+        return floats
+    # A product is one of the few uses of a float that torch leaves open.
+    one = torch.ones((), dtype=torch.float64, device="cpu")
+    return [each if isinstance(each, torch.Tensor) else one * each for each in floats]
+
+
+def _expanded(name: str, *passed: Any) -> Any:
+    return _operators[name].expanded(passed, save=False)
+
+
 def _constant(function: Callable[..., Any]) -> Callable[..., Any]:
     """torch.compiler.assume_constant_result, without the second that importing the compiler takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@_constant
+def _keep_whole_for_dynamo() -> bool:
+    """It cannot read the evaluator's Python. The tracer that follows it sees only the torch ops."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.allow_in_graph(_expanded)
+    return True
 
 
 @_constant
@@ -95,17 +125,44 @@ def _results(token: str, structure: tuple[Any, ...]) -> tuple[int, bool]:
 @_constant
 def _register(token: str, structure: tuple[Any, ...], schemas: tuple[str, ...]) -> str:
     dispatcher = by_token[token]
-    definition, kernels = dispatcher.definition, map(str, dispatcher.replacements.values())
-    form = definition.signature.names, tuple(structure), tuple(schemas), dispatcher.loaded_by, *kernels
-    digest = key_of(definition.program(tuple(structure)).digest, *form)
-    stem = re.sub(r"[^A-Za-z0-9]+", "_", dispatcher.op.__name__).strip("_")
-    name = (stem if stem[:1].isalpha() else f"op{stem}") + f"_{digest[:12]}"
+    name = operator_name(dispatcher, tuple(structure), tuple(schemas))
+    define(name, dispatcher, tuple(structure), tuple(schemas))
+    _operators[name].callers.add(_as_traced(dispatcher.definition.name))
+    return name
+
+
+def define(name: str, dispatcher: Dispatcher, structure: tuple[Any, ...], schemas: tuple[str, ...]) -> None:
     with _registering:
         if name not in _operators:
-            _operators[name] = _Operator(name, dispatcher, tuple(structure), tuple(schemas))
+            _operators[name] = _Operator(name, dispatcher, structure, schemas)
         _operators[name].dispatcher = dispatcher  # an op that is defined again brings its own hand-written kernels
-        _operators[name].callers.add(_as_traced(definition.name))
-    return name
+
+
+def define_former(
+    name: str, dispatcher: Dispatcher, structure: tuple[Any, ...], schemas: tuple[str, ...], former: Definition
+) -> None:
+    """For a program that was saved before the op was mended. It gets today's results, in the old operator's form."""
+    operator = _operators[_register(dispatcher.token, structure, schemas)]
+    program = former.program(structure)
+
+    def forward(*passed: Any) -> Any:
+        outputs = getattr(torch.ops.opkiln, operator.name)(*passed)
+        results = [outputs] if isinstance(outputs, torch.Tensor) else outputs[: len(program.results)]
+        arguments, values = operator._checked(passed)
+        unread = _blank_outputs(arguments.for_former(former), values)[len(results) :]  # the old saved reductions
+        return operator._returned([*results, *unread])
+
+    with _registering:
+        if not hasattr(torch.ops.opkiln, name):
+            returns = ", ".join(["Tensor"] * (len(program.results) + len(program.saved)))
+            _library.define(f"{name}({operator.declared}) -> ({returns})")
+            _library.impl(name, forward, "CompositeImplicitAutograd")
+
+
+def _blank_outputs(arguments: Arguments, values: Sequence[Any]) -> list[Any]:
+    tensors, lead = arguments.tensors(values), values[arguments.definition.signature.lead]
+    made, sizes = arguments.buffers[len(tensors) :], arguments.shapes(tensors).tensor_sizes
+    return [lead.new_empty(sizes(each.form), dtype=getattr(torch, each.dtype)) for each in made]
 
 
 def _as_traced(op: str) -> str:
@@ -121,21 +178,22 @@ class _Operator:
         program, signature = dispatcher.definition.program(structure), dispatcher.definition.signature
         tensors, scalars = signature.present(structure, "tensor"), signature.present(structure, "scalar")
         self._positions = sorted(tensors + scalars)  # of the operator's arguments, among the op's
+        self._is_differentiable = program.differentiable
         self._order = [*map((tensors + scalars).index, self._positions)]
         self._tensor_slots = [*map(self._positions.index, tensors)]
         self._blank = dispatcher.definition.values(structure, [None] * len(tensors), [None] * len(scalars))
 
         written = [self._tensor_slots[position] for position in program.updates]
-        declared = [
+        self.declared = ", ".join(
             (schema.replace("Tensor", f"Tensor(a{slot}!)") if slot in written else schema) + f" arg{slot}"
             for slot, schema in enumerate(schemas)
-        ]
+        )
         returns = ", ".join(["Tensor"] * (len(program.results) + len(program.saved)))
-        self._define(name, f"({', '.join(declared)}) -> ({returns})", self._forward, self._fake_forward)
+        self._define(name, f"({self.declared}) -> ({returns})", self._forward, self._fake_forward)
         if program.differentiable:
-            schema = f"(Tensor?[] tape, int[] wanted, {', '.join(declared)}) -> Tensor[]"
+            schema = f"(Tensor?[] tape, int[] wanted, {self.declared}) -> Tensor[]"
             self._define(f"{name}_backward", schema, self._backward, self._fake_backward)
-            _library.impl(name, self._recorded, "Autograd")
+        _library.impl(name, self._recorded, "Autograd")
 
     @staticmethod
     def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
@@ -173,6 +231,17 @@ class _Operator:
             op = self.dispatcher.definition.name
             raise named(op, error, as_called("") or " or ".join(sorted(self.callers))) from None
 
+    def expanded(self, passed: Sequence[Any], save: bool) -> Any:
+        """What `_forward` computes, as plain torch ops."""
+        from opkiln._adapters.torch.expanded import expand
+
+        values = self._values(passed)
+        if zipped := self.dispatcher.zipped(values):  # only an op with no results is given lists
+            for item in map(zipped.item, range(zipped.count)):
+                self.expanded([item[position] for position in self._positions], save)
+            return None
+        return self._returned(expand(self._checked(passed)[0], values, save))
+
     def _checked(self, passed: Sequence[Any]) -> tuple[Arguments, Sequence[Any]]:
         def concrete(value: Any) -> Any:
             """A symbolic scalar has no value to check, and no shape depends on one."""
@@ -187,10 +256,7 @@ class _Operator:
             raise named(self.dispatcher.definition.name, error, _as_traced(self.dispatcher.definition.name)) from None
 
     def _fake_forward(self, *passed: Any) -> Any:
-        arguments, values = self._checked(passed)
-        tensors, lead = arguments.tensors(values), values[arguments.definition.signature.lead]
-        made, sizes = arguments.buffers[len(tensors) :], arguments.shapes(tensors).tensor_sizes
-        return self._returned([lead.new_empty(sizes(each.form), dtype=getattr(torch, each.dtype)) for each in made])
+        return self._returned(_blank_outputs(*self._checked(passed)))
 
     def below_autograd(self, passed: Sequence[Any]) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
@@ -198,6 +264,10 @@ class _Operator:
 
     def _recorded(self, *passed: Any) -> Any:
         """The same autograd.Function as an eager call's, around the two operators."""
+        if _unfused.is_decomposing():
+            return self.expanded(passed, save=True)
+        if not self._is_differentiable:
+            return self.below_autograd(passed)
         tensors = [passed[slot] for slot in self._tensor_slots]
         wanted = [n for n, tensor in enumerate(tensors) if tensor.requires_grad] if torch.is_grad_enabled() else []
         if not wanted:
