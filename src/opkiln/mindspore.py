@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from mindspore import ops
+from mindspore import _no_grad, ops
 from mindspore.experimental import optim
 from mindspore.graph.jit_context import jit_context
 
@@ -81,6 +81,7 @@ class AdamW(optim.AdamW):  # type: ignore[misc]
         lr = group["lr"] if isinstance(group["lr"], float) else self.lrs[number]
         return tensors, largest, lr, (group["betas"][0], group["betas"][1], group["eps"], group["weight_decay"])
 
+    @_no_grad()  # type: ignore[untyped-decorator]  # MindSpore goes on recording after an error inside ms.grad
     def _step_eagerly(self, gradients: Sequence[Any]) -> bool:
         """Every group is checked before any is written, and the step is counted only once it is taken."""
         dispatcher, step, actions = catalogue_op("adam_step")._dispatcher, float(self.state_step) + 1, []

@@ -79,6 +79,7 @@ def test_other_devices_fall_back_and_say_so_once(device, kind, reason, monkeypat
     name = device(kind)
     adapter_module._places[name] = paddle.CPUPlace()
     monkeypatch.setattr(adapter_module, "_device_of", lambda place: name)
+    monkeypatch.setattr(adapter_module, "_ON_CPU", None)
     softmax = opkiln.op(ops.softmax.__wrapped__)
     with pytest.warns(opkiln.FallbackWarning, match=reason) as said:
         for width in (2, 4):

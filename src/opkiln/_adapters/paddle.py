@@ -17,6 +17,7 @@ from opkiln.adapter import Adapter, Device, PlainOps, Recording, TensorInfo
 from opkiln.backend import setting
 
 _FLAGS = paddle.base.core.globals()
+_ON_CPU = "Place(cpu)"
 _places: dict[str, Any] = {"cpu": paddle.CPUPlace()}
 
 
@@ -172,7 +173,7 @@ class PaddleAdapter(Adapter):
             return TensorInfo(
                 _dtype_name(tensor.dtype), tuple(tensor.shape), (), device, plain_only=reason, staged=True
             )
-        is_usual = tensor.is_dense() and tensor._is_initialized() and tensor._place_str == "Place(cpu)"
+        is_usual = tensor.is_dense() and tensor._is_initialized() and tensor._place_str == _ON_CPU
         if not is_usual:  # this runs at every call, and these questions take longer than all the others
             self.check_memory(tensor, label)
         device, size = "cpu" if is_usual else _device_of(tensor.place), tensor.element_size()
