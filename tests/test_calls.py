@@ -319,7 +319,9 @@ def test_a_lazily_negated_view_is_read_by_its_values(allow_fallback):
     assert [stats([x])[1][0].item() for x in views] == [4, -4] * 2
 
 
-def test_explain_follows_a_kernel_from_unbuilt_to_loaded():
+def test_explain_follows_a_kernel_from_unbuilt_to_loaded(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPKILN_CACHE_DIR", str(tmp_path))  # these tests also run a second time, with the same cache
+
     def fresh(x: kl.Tensor, y: kl.Tensor):
         return x * 12345 + y
 
