@@ -80,6 +80,15 @@ def test_an_odd_vocabulary_is_read_once_and_nearly_all_in_vectors():
     assert_matches(found[0], torch.nn.functional.cross_entropy(logits.double(), target, reduction="none"))
 
 
+def test_label_smoothing_keeps_its_digits_as_the_peak_rises_along_a_row():
+    logits, target = 1e6 + torch.randn(3, 50257) + torch.linspace(0, 30, 50257), torch.tensor([0, 50256, 7])
+    logits[2, :40_000:3] = -math.inf
+    logits[2, 7] = 1e6
+    found = load("cross_entropy")(logits, target, label_smoothing=0.5, reduction="none")
+    expected = torch.nn.functional.cross_entropy(logits.double(), target, label_smoothing=0.5, reduction="none")
+    assert_matches(found, expected)
+
+
 def test_a_long_softmax_with_masked_stretches():
     x = torch.randn(4, 40_000) + torch.linspace(0, 30, 40_000)
     x[0, :39_000] = x[1, 5:] = x[2] = -math.inf

@@ -30,6 +30,7 @@ class Sweep(NamedTuple):
     late_loads: list[int]  # found in the cache, so they are loaded a slot at a time and not kept
     prefetches: list[int]  # of the next row
     peak: Instruction | None  # if this is sum(exp(x - peak)), which rides along with the pass that finds the peak
+    gaps: list[Instruction]  # its reductions that are sum(peak - x), which can ride along too
 
 
 def _power_of_two(most: int) -> int:
@@ -37,15 +38,17 @@ def _power_of_two(most: int) -> int:
 
 
 def _running_peak(earlier: Loop, loop: Loop) -> Instruction | None:
-    """The amax in `earlier`, if all that `loop` does is sum(exp(x - amax(x)))."""
-    if loop.stores or len(loop.reductions) != 1 or loop.reductions[0].op != "sum" or loop.reductions[0].is_total:
+    """The amax in `earlier`, if all that `loop` does is sum(exp(x - amax(x))), and perhaps sum(amax(x) - x)."""
+    if loop.stores or any(each.op != "sum" or each.is_total for each in loop.reductions):
         return None
-    exponential = loop.reductions[0].inputs[0]
-    if exponential.op != "exp" or exponential.inputs[0].op != "sub":
+    terms = [each.inputs[0] for each in loop.reductions]
+    exponentials = [term for term in terms if term.op == "exp" and term.inputs[0].op == "sub"]
+    if len(exponentials) != 1:
         return None
-    value, peak = exponential.inputs[0].inputs
+    value, peak = exponentials[0].inputs[0].inputs
     is_peak = peak in earlier.reductions and peak.op == "amax" and peak.inputs[0] is value
-    return peak if is_peak and value.level == ELEMENT else None
+    are_gaps = all(term in exponentials or (term.op, term.inputs) == ("sub", (peak, value)) for term in terms)
+    return peak if is_peak and are_gaps and value.level == ELEMENT else None
 
 
 class Design:
@@ -133,6 +136,7 @@ class Design:
                     late_loads=sorted(own & cached),
                     prefetches=sorted((own | later) - self._weights) if is_first and prefetches else [],
                     peak=peaks[number],
+                    gaps=[each for each in loop.reductions if peaks[number] and each.inputs[0].op == "sub"],
                 )
             )
         return sweeps
