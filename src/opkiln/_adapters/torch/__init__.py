@@ -1,6 +1,7 @@
 """torch tensors."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, cached_property, partial
 from operator import mul
 from pathlib import Path
@@ -205,7 +206,7 @@ class TorchAdapter(Adapter):
             torch.autograd.graph.increment_version(tensors)
         else:
             for tensor in tensors:
-                if not tensor.is_inference():
+                with suppress(RuntimeError):  # one that was made in inference mode has no version
                     torch.autograd.graph.increment_version(tensor)
 
     def allocator(self, sizes: tuple[int, ...], dtype: str, device: str) -> Callable[[], Any]:

@@ -57,7 +57,7 @@ class HandWrittenGradient(torch.autograd.Function):
         kept = ctx.call.tape.keep((*tensors, *output))
         ctx.save_for_backward(*kept)
         ctx.save_for_forward(*kept)
-        ctx.set_materialize_grads(False)
+        ctx.set_materialize_grads(torch.__version__ < "2.13")  # an older vmap rule may refuse None
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
