@@ -65,7 +65,7 @@ class AdamW(optim.AdamW):  # type: ignore[misc]
         if len(gradients) != len(self.parameters):
             raise ValueError(f"AdamW has {len(self.parameters)} parameters, but got {len(gradients)} gradients.")
         if not _is_compiled():
-            return self._step_eagerly(gradients)
+            return self._step_unrecorded(gradients)
         ops.assign_add(self.state_step, self.increase_tensor)
         for number, group in enumerate(self.param_groups):
             tensors, largest, lr, options = self._arguments(number, gradients)
@@ -81,7 +81,10 @@ class AdamW(optim.AdamW):  # type: ignore[misc]
         lr = group["lr"] if isinstance(group["lr"], float) else self.lrs[number]
         return tensors, largest, lr, (group["betas"][0], group["betas"][1], group["eps"], group["weight_decay"])
 
-    @_no_grad()  # type: ignore[untyped-decorator]  # MindSpore goes on recording after an error inside ms.grad
+    def _step_unrecorded(self, gradients: Sequence[Any]) -> bool:
+        with _no_grad():  # MindSpore goes on recording after an error inside ms.grad
+            return self._step_eagerly(gradients)
+
     def _step_eagerly(self, gradients: Sequence[Any]) -> bool:
         """Every group is checked before any is written, and the step is counted only once it is taken."""
         dispatcher, step, actions = catalogue_op("adam_step")._dispatcher, float(self.state_step) + 1, []

@@ -463,7 +463,9 @@ def test_compile(family, training):
     stock, patched = (model.train(training) for model in pair(family))
     patched.compile(backend=backend, fullgraph=True)
     assert (assert_same_step(stock, patched).logits is None) == training
-    assert all(any(f"opkiln.{op}" in target for target in traced) for op in CALLS[family])
+    loss = "linear_cross_entropy" if training else "cross_entropy_rows"
+    for op in CALLS[family].keys() - {"cross_entropy_rows"} | {loss}:
+        assert any(f"opkiln.{op}" in target for target in traced), op
 
 
 def test_transformers_imports_from_a_checkouts_root():
